@@ -1,0 +1,1 @@
+//! The C layouts, constants and symbols that verbs programs are compiled against.

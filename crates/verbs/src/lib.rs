@@ -1,0 +1,1 @@
+//! The library that stands in for `libibverbs.so.1` under `cordage run`.
