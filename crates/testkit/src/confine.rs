@@ -1,0 +1,125 @@
+//! What a program under test is denied: root, system calls and room in `/dev/shm`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+
+use crate::is_root;
+
+/// The user and group `nobody`.
+pub(crate) const NOBODY: u32 = 65534;
+
+/// The restrictions that a process takes on before it executes its program.
+#[derive(Clone, Default)]
+pub(crate) struct Confinement {
+    pub(crate) user: Option<u32>,
+    pub(crate) deny_process_vm: bool,
+    pub(crate) private_shm: Option<Arc<PrivateShm>>,
+    pub(crate) cpu: Option<usize>,
+}
+
+impl Confinement {
+    pub(crate) fn apply(&self, command: &mut Command, directory: &Path) {
+        let confinement = self.clone();
+        let directory = std::ffi::CString::new(directory.as_os_str().as_encoded_bytes());
+        let directory = directory.expect("a path has no NUL");
+        let enter = move || {
+            confinement.enter()?;
+            // Joining a mount namespace resets the working directory, so this comes after.
+            Ok(rustix::process::chdir(directory.as_c_str())?)
+        };
+        // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
+        unsafe { command.pre_exec(enter) };
+    }
+
+    fn enter(&self) -> io::Result<()> {
+        for namespace in self.private_shm.iter().flat_map(|shm| &shm.namespaces) {
+            // SAFETY: the call takes no pointer, and the descriptor is open.
+            check(unsafe { libc::setns(namespace.as_raw_fd(), 0) })?;
+        }
+        if let Some(cpu) = self.cpu {
+            let mut cpus = rustix::thread::CpuSet::new();
+            cpus.set(cpu);
+            rustix::thread::sched_setaffinity(None, &cpus)?;
+        }
+        if let Some(id) = self.user {
+            // SAFETY: an empty list is never read, and the other calls take no pointer.
+            unsafe {
+                check(libc::setgroups(0, std::ptr::null()))?;
+                check(libc::setgid(id))?;
+                check(libc::setuid(id))?;
+            }
+        }
+        if self.deny_process_vm {
+            deny_process_vm()?;
+        }
+        // Its own process group shields the program from Ctrl-C, so tie its life to the test's.
+        Ok(rustix::process::set_parent_process_death_signal(Some(crate::Signal::KILL))?)
+    }
+}
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Makes `process_vm_readv` and `process_vm_writev` fail with EPERM, as container runtimes do.
+fn deny_process_vm() -> io::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let op = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+    let mut filter = [
+        op(BPF_LD | BPF_W | BPF_ABS, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
+        op(BPF_JMP | BPF_JEQ, libc::SYS_process_vm_readv as u32, 2),
+        op(BPF_JMP | BPF_JEQ, libc::SYS_process_vm_writev as u32, 1),
+        op(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+        op(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true)?;
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: `program` and the filter that it points to outlive the call, which copies them.
+    check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) })
+}
+
+/// A mount namespace with a tmpfs of its own as `/dev/shm`, kept alive by an idle process.
+pub(crate) struct PrivateShm {
+    keeper: Child,
+    namespaces: Vec<File>,
+}
+
+impl PrivateShm {
+    pub(crate) fn new(bytes: u64) -> io::Result<Self> {
+        let mut unshare = Command::new("unshare");
+        if !is_root() {
+            unshare.args(["--user", "--map-current-user", "--keep-caps"]);
+        }
+        let script = "mount -t tmpfs -o size=$0 shm /dev/shm && echo mounted && exec cat";
+        unshare.args(["--mount", "sh", "-c", script, &bytes.to_string()]);
+        let keeper = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut shm = Self { keeper, namespaces: Vec::new() };
+
+        let stdout = shm.keeper.stdout.take().expect("stdout is piped");
+        if BufReader::new(stdout).read_line(&mut String::new())? == 0 {
+            return Err(io::Error::other("this user may not make a mount namespace"));
+        }
+        for kind in if is_root() { &["mnt"][..] } else { &["user", "mnt"] } {
+            shm.namespaces.push(File::open(format!("/proc/{}/ns/{kind}", shm.keeper.id()))?);
+        }
+        Ok(shm)
+    }
+
+    /// How a process outside the namespace reaches the absolute path `inside`.
+    pub(crate) fn reach(&self, inside: &Path) -> PathBuf {
+        format!("/proc/{}/root{}", self.keeper.id(), inside.display()).into()
+    }
+}
+
+impl Drop for PrivateShm {
+    fn drop(&mut self) {
+        let _ = self.keeper.kill();
+        let _ = self.keeper.wait();
+    }
+}

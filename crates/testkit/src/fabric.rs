@@ -1,0 +1,207 @@
+//! A private fabric, and how programs are started on it.
+
+use std::ffi::OsStr;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::confine::{Confinement, NOBODY, PrivateShm};
+use crate::{Command, is_root, paths, port};
+
+const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+
+/// The surroundings of a fabric's programs.
+#[derive(Clone, Copy, Default)]
+#[must_use]
+pub struct Setup {
+    deny_process_vm: bool,
+    shm_bytes: Option<u64>,
+}
+
+impl Setup {
+    /// Makes `process_vm_readv` and `process_vm_writev` fail, with a seccomp filter.
+    pub fn deny_process_vm(mut self) -> Self {
+        self.deny_process_vm = true;
+        self
+    }
+
+    /// Gives the programs a `/dev/shm` of their own, of this size.
+    pub fn shm_bytes(mut self, bytes: u64) -> Self {
+        self.shm_bytes = Some(bytes);
+        self
+    }
+
+    /// What a container runtime gives by default: 64 MiB of `/dev/shm` and no `process_vm_*`.
+    pub fn container(self) -> Self {
+        self.deny_process_vm().shm_bytes(64 << 20)
+    }
+
+    /// Makes the fabric, or [skips](crate::skip) the test if this machine does not allow it.
+    #[track_caller]
+    pub fn start(self) -> Option<Fabric> {
+        let private_shm = match self.shm_bytes.map(PrivateShm::new).transpose() {
+            Ok(shm) => shm.map(Arc::new),
+            Err(error) => {
+                crate::skip(&format!("cannot mount a private /dev/shm: {error}"));
+                return None;
+            }
+        };
+        Some(Fabric::with(Confinement {
+            user: is_root().then_some(NOBODY),
+            deny_process_vm: self.deny_process_vm,
+            private_shm,
+            cpu: None,
+        }))
+    }
+}
+
+/// A fabric that one test has to itself, with a scratch directory. Both go when it is dropped.
+///
+/// Its programs run unprivileged (as `nobody` when the tests run as root), in a clean environment.
+pub struct Fabric {
+    directory: PathBuf,
+    cordage: PathBuf,
+    scratch: TempDir,
+    _shm: Option<TempDir>,
+    confinement: Confinement,
+    ports: Mutex<Vec<port::Reservation>>,
+}
+
+impl Default for Fabric {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Fabric {
+    /// A fabric with the default [`Setup`].
+    pub fn new() -> Self {
+        Setup::default().start().expect("the default setup needs no privilege")
+    }
+
+    fn with(confinement: Confinement) -> Self {
+        let make = |parent: &str| {
+            let directory = TempDir::with_prefix_in("cordage-test-", parent);
+            let directory = directory.expect("make a temporary directory");
+            std::fs::set_permissions(&directory, Permissions::from_mode(0o755)).expect("chmod");
+            std::os::unix::fs::chown(&directory, confinement.user, confinement.user)
+                .expect("chown");
+            directory
+        };
+        let shm = confinement.private_shm.is_none().then(|| make("/dev/shm"));
+        let directory = shm.as_ref().map_or(Path::new("/dev/shm"), TempDir::path).join("fabric");
+        let scratch = make("/tmp");
+        let cordage = stage(&paths::cordage(), &scratch.path().join("bin/cordage"));
+        Self { directory, cordage, scratch, _shm: shm, confinement, ports: Mutex::default() }
+    }
+
+    /// The fabric's directory as its programs see it. The first of them creates it.
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// The programs' home, working and temporary directory.
+    pub fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    /// Puts a file where the programs can read and run it, which the checkout need not be.
+    #[track_caller]
+    pub fn stage(&self, file: impl AsRef<Path>) -> PathBuf {
+        let name = file.as_ref().file_name().expect("stage a file");
+        stage(file.as_ref(), &self.scratch().join("bin").join(name))
+    }
+
+    /// A port that no other test uses while this fabric lives.
+    pub fn free_port(&self) -> u16 {
+        let reservation = port::reserve();
+        let port = reservation.port;
+        self.ports.lock().expect("no holder panics").push(reservation);
+        port
+    }
+
+    /// `program` under `cordage run` on this fabric.
+    pub fn run(&self, program: impl AsRef<OsStr>) -> Command {
+        self.run_with(&[], program)
+    }
+
+    /// As [`run`](Self::run), with further options for `cordage run`.
+    pub fn run_with(&self, options: &[&str], program: impl AsRef<OsStr>) -> Command {
+        self.cordage().arg("run").args(options).arg("--").arg(program)
+    }
+
+    /// The `cordage` executable, aimed at this fabric by `CORDAGE_FABRIC`.
+    pub fn cordage(&self) -> Command {
+        self.plain(&self.cordage)
+    }
+
+    /// `program` without cordage, but in the same surroundings and with `cordage` on its `PATH`.
+    pub fn plain(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::host(program).current_dir(self.scratch());
+        command.confinement = self.confinement.clone();
+        command.environment.clear();
+        command
+            .env("PATH", format!("{}/bin:{SYSTEM_PATH}", self.scratch().display()))
+            .env("HOME", self.scratch())
+            .env("TMPDIR", self.scratch())
+            .env("RUST_BACKTRACE", "1")
+            .env("CORDAGE_FABRIC", &self.directory)
+    }
+
+    /// What `cordage status --json` says now.
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        let output = self.cordage().args(["status", "--json"]).succeed();
+        serde_json::from_str(&output.stdout).unwrap_or_else(|error| panic!("{error} in {output}"))
+    }
+
+    /// One of the fabric-wide counters, which outlive the processes that they count.
+    #[track_caller]
+    pub fn total(&self, counter: &str) -> u64 {
+        let status = self.status();
+        let total = status["totals"][counter].as_u64();
+        total.unwrap_or_else(|| panic!("no total named {counter} in {status:#}"))
+    }
+
+    /// Panics unless at least this much traffic crossed the fabric, in any direction.
+    #[track_caller]
+    pub fn assert_carried(&self, messages: u64, bytes: u64) {
+        let totals = &self.status()["totals"];
+        let reached = |counter: &str, least| totals[counter].as_u64().is_some_and(|n| n >= least);
+        assert!(
+            reached("messages_sent", messages) && reached("bytes_sent", bytes),
+            "expected at least {messages} messages and {bytes} bytes, but the totals are {totals:#}"
+        );
+    }
+
+    /// Everything under the fabric's directory that is not a directory, sorted, as relative paths.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let root = match &self.confinement.private_shm {
+            Some(shm) => shm.reach(&self.directory),
+            None => self.directory.clone(),
+        };
+        let (mut files, mut pending) = (Vec::new(), vec![root.clone()]);
+        while let Some(directory) = pending.pop() {
+            for entry in directory.read_dir().expect("list the fabric's directory").flatten() {
+                match entry.path() {
+                    path if path.is_dir() => pending.push(path),
+                    path => files.push(path.strip_prefix(&root).expect("a descendant").to_owned()),
+                }
+            }
+        }
+        files.sort();
+        files
+    }
+}
+
+/// Another process does the copying: were the file open for writing here, a child that another
+/// thread starts meanwhile would keep it so, and executing it would fail with ETXTBSY.
+#[track_caller]
+fn stage(from: &Path, to: &Path) -> PathBuf {
+    Command::host("install").args(["-D", "-m", "755"]).args([from, to]).succeed();
+    to.to_owned()
+}
