@@ -1,0 +1,63 @@
+# make build                      target/release/cordage
+# make demo                       perftest's latency and bandwidth on cordage
+# make test                       every lint and test
+# make quick                      formatting, clippy and the unit tests
+# make bench SUITE=NAME [JSON=1]  a benchmark suite; also ROW=NAME, ROUNDS=N and CHARTS=DIR
+#
+# Each installs the Debian or Ubuntu packages that it lacks, as root or through sudo.
+
+CARGO ?= cargo
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+SUITE ?= verbs
+
+BUILD_PACKAGES := gcc libc6-dev
+DEMO_PACKAGES := perftest
+BENCH_PACKAGES := perftest ucx-utils openmpi-bin netpipe-openmpi hpcc
+GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
+LINT_PACKAGES := shellcheck python3-venv
+TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
+	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils
+
+.PHONY: build demo test quick bench lint lint-rust loom
+.NOTPARALLEL:
+
+build:
+	@scripts/install-packages $(BUILD_PACKAGES)
+	@$(CARGO) build --locked --release -p cordage
+
+demo: build
+	@scripts/install-packages $(DEMO_PACKAGES)
+	@scripts/demo $(TARGET)/release/cordage
+
+test:
+	@scripts/install-packages $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES)
+	@$(MAKE) --no-print-directory lint loom
+	$(CARGO) test --locked --workspace --no-fail-fast
+
+quick: lint-rust
+	$(CARGO) test --locked --workspace --lib --bins
+
+lint: lint-rust
+	@scripts/install-packages $(LINT_PACKAGES)
+	scripts/lint
+
+lint-rust:
+	@scripts/install-packages $(BUILD_PACKAGES)
+	@$(CARGO) fmt --version >/dev/null 2>&1 || rustup component add rustfmt
+	@$(CARGO) clippy --version >/dev/null 2>&1 || rustup component add clippy
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+
+# The flag changes every crate, so sharing a target directory would rebuild them all each time.
+loom:
+	RUSTFLAGS="--cfg loom" CARGO_PROFILE_RELEASE_LTO=off \
+		$(CARGO) test --locked -p cordage-ring --release --test loom --target-dir $(TARGET)/loom
+
+# Standard output carries the results alone. The harness only starts programs, so it needs no
+# optimising.
+bench: build
+	@scripts/install-packages $(BENCH_PACKAGES)
+	@CORDAGE_TEST_EXE=$(abspath $(TARGET))/release/cordage \
+		$(CARGO) run --locked --quiet -p cordage-bench --example bench -- $(SUITE) \
+		$(if $(filter-out 0,$(JSON)),--json) $(if $(ROW),--row $(ROW)) \
+		$(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(CHARTS),--charts $(CHARTS))
