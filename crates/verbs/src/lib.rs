@@ -1,1 +1,21 @@
 //! The library that stands in for `libibverbs.so.1` under `cordage run`.
+//!
+//! It has no Rust interface. The `cordage` package links it, with the symbol versions of
+//! [`cordage_abi::symbols`], and embeds the result.
+
+mod border;
+mod hooks;
+mod next;
+
+/// Runs when the library is loaded, in every process under `cordage run`.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn on_load() {
+        // This copy of the standard library is private, so the program's own panics still print.
+        #[cfg(not(test))]
+        std::panic::set_hook(Box::new(|_| {}));
+        border::keeping_errno(hooks::prepare);
+    }
+    on_load
+};

@@ -1,0 +1,100 @@
+//! `cordage run`: replaces this process with a program that sees the device.
+
+mod cache;
+mod elf;
+mod program;
+mod sigpipe;
+mod stock;
+mod view;
+
+use std::convert::Infallible;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use cordage_abi::symbols::STOCK_LIBRARY;
+
+use self::cache::{Cache, Tree};
+use self::program::{Program, Refusal};
+use crate::FabricOption;
+
+const VERBS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/verbs.so"));
+const SONAME: &str = "libibverbs.so.1";
+
+/// The exit status when cordage itself fails, as for `env` and `timeout`.
+const LAUNCH_FAILED: u8 = 125;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    fabric: FabricOption,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// Returns only if the program could not be started.
+pub fn run(options: Options) -> Result<Infallible> {
+    let (name, arguments) = options.command.split_first().expect("clap requires a program");
+    let program = Program::find(name)?;
+    let mut command = Command::new(program.path());
+    command.arg0(name).args(arguments);
+    if let Some(fabric) = options.fabric.fabric {
+        command.env("CORDAGE_FABRIC", std::path::absolute(fabric)?);
+    }
+    inject(&mut command, &program, arguments)?;
+    sigpipe::inherit(&mut command);
+    Err(Refusal::from_exec(name, &command.exec()).into())
+}
+
+/// The exit status for an error of [`run`].
+pub fn exit_status(error: &anyhow::Error) -> u8 {
+    error.downcast_ref().map_or(LAUNCH_FAILED, Refusal::exit_status)
+}
+
+/// Unpacks the stand-in and points the loader at it.
+fn inject(command: &mut Command, program: &Program, arguments: &[OsString]) -> Result<()> {
+    // Under another `cordage run`, start from the environment that it was given.
+    let mut preloads = list("LD_PRELOAD", b": ");
+    preloads.retain(|library| !library.parent().is_some_and(is_unpacked));
+    let mut search = list("LD_LIBRARY_PATH", b":;");
+    search.retain(|entry| !is_unpacked(entry) && !entry.ends_with(stock::BY_ORIGIN_ENTRY));
+
+    let cache = Cache::open()?;
+    let mut tree = Tree::default();
+    tree.link(SONAME, cache.store(concat!("verbs-", env!("CORDAGE_VERBS_HASH"), ".so"), VERBS)?);
+    tree.link("libibverbs.so", SONAME);
+    stock::add_bridges(&mut tree, program, arguments, &search);
+    view::add(&mut tree);
+    let directory = cache.publish(&tree)?;
+
+    // The preload beats a program's DT_RPATH; the search path serves dlopen("libibverbs.so").
+    preloads.push(directory.join(SONAME));
+    search.splice(..0, [directory.join(stock::BY_ORIGIN_ENTRY), directory]);
+    command.env("LD_PRELOAD", env::join_paths(preloads)?);
+    command.env("LD_LIBRARY_PATH", env::join_paths(search)?);
+
+    // AddressSanitizer stops a program if a preload comes before its runtime, unless told not to.
+    const ALLOW_PRELOAD: &str = "verify_asan_link_order=0:";
+    let sanitizer = env::var_os("ASAN_OPTIONS").unwrap_or_default();
+    if !sanitizer.as_bytes().starts_with(ALLOW_PRELOAD.as_bytes()) {
+        command.env("ASAN_OPTIONS", OsString::from_iter([ALLOW_PRELOAD.as_ref(), &*sanitizer]));
+    }
+    Ok(())
+}
+
+fn is_unpacked(directory: &Path) -> bool {
+    directory.join(STOCK_LIBRARY).exists()
+}
+
+/// The entries of an environment variable that holds a list of paths.
+fn list(variable: &str, separators: &[u8]) -> Vec<PathBuf> {
+    let value = env::var_os(variable).filter(|value| !value.is_empty());
+    let entries = value.iter().flat_map(|value| value.as_bytes().split(|b| separators.contains(b)));
+    entries.map(|entry| OsStr::from_bytes(entry).into()).collect()
+}

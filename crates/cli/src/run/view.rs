@@ -1,0 +1,62 @@
+//! Builds the tree that programs see in place of the kernel's RDMA directories.
+
+use std::fs;
+use std::path::Path;
+
+use cordage_abi::view::{CM_FILE, DEVICE, DEVICE_FILE, ROOT};
+
+use super::cache::Tree;
+
+/// The numbers of `/dev/null`, which stands in for the device files.
+const DEVICE_NUMBERS: &str = "1:3";
+
+/// Adds the view: the machine's own devices as they are now, and cordage's.
+pub fn add(tree: &mut Tree) {
+    let root = Path::new(ROOT);
+    for directory in ["sys/class/infiniband", "sys/class/infiniband_verbs", "dev/infiniband"] {
+        for entry in fs::read_dir(Path::new("/").join(directory)).into_iter().flatten().flatten() {
+            tree.link(root.join(directory).join(entry.file_name()), entry.path());
+        }
+    }
+    for name in [DEVICE_FILE, CM_FILE] {
+        tree.link(root.join("dev/infiniband").join(name), "/dev/null");
+    }
+
+    let class = root.join("sys/class");
+    tree.line(class.join("misc/rdma_cm/abi_version"), 4);
+    tree.line(class.join("misc/rdma_cm/dev"), DEVICE_NUMBERS);
+    tree.line(class.join("infiniband_verbs/abi_version"), 6);
+
+    let parent = root.join("sys/devices/virtual/cordage");
+    tree.line(parent.join("numa_node"), -1);
+    // The connection manager serves all the host's addresses; this interface is on every host.
+    tree.link(parent.join("net/lo"), "/sys/class/net/lo");
+    for (kind, name) in [("infiniband", DEVICE), ("infiniband_verbs", DEVICE_FILE)] {
+        let target = format!("../../devices/virtual/cordage/{kind}/{name}");
+        tree.link(class.join(kind).join(name), target);
+        tree.link(parent.join(kind).join(name).join("device"), "../../../cordage");
+    }
+
+    let verbs = parent.join("infiniband_verbs").join(DEVICE_FILE);
+    tree.line(verbs.join("abi_version"), 1);
+    tree.line(verbs.join("dev"), DEVICE_NUMBERS);
+    tree.line(verbs.join("ibdev"), DEVICE);
+
+    let device = parent.join("infiniband").join(DEVICE);
+    for (file, text) in [
+        ("fw_ver", env!("CARGO_PKG_VERSION")),
+        ("hca_type", "cordage"),
+        ("node_desc", "cordage software RDMA device"),
+        ("node_type", "1: CA"),
+        ("ports/1/gid_attrs/types/0", "IB/RoCE v1"),
+        ("ports/1/lid_mask_count", "0"),
+        ("ports/1/link_layer", "InfiniBand"),
+        ("ports/1/phys_state", "5: LinkUp"),
+        ("ports/1/pkeys/0", "0xffff"),
+        ("ports/1/rate", "100 Gb/sec (4X EDR)"),
+        ("ports/1/sm_sl", "0"),
+        ("ports/1/state", "4: ACTIVE"),
+    ] {
+        tree.line(device.join(file), text);
+    }
+}
