@@ -47,7 +47,7 @@ static void errors_and_modes_are_the_kernels(void)
 
 	errno = EDOM;
 	assert(!stat(DEVICE, &status) && !stat("/", &status) && errno == EDOM);
-	assert(!close(open(DEVICE "/node_guid", O_RDONLY)) && errno == EDOM);
+	assert(!close(open(DEVICE "/node_type", O_RDONLY)) && errno == EDOM);
 	assert(stat(DEVICE "/missing", &status) == -1 && errno == ENOENT);
 	memset(path + strlen(path), '/', sizeof path - strlen(path) - 1);
 	assert(stat(path, &status) == -1 && errno == ENAMETOOLONG);

@@ -63,6 +63,7 @@ fn classify(path: &[u8]) -> Place {
         (b"dev", b"infiniband", name, b"") if is(name, CM_FILE) => Place::CmDevice,
         (b"sys", b"class", b"infiniband" | b"infiniband_verbs", b"")
         | (b"sys", b"class", b"infiniband_verbs", b"abi_version")
+        | (b"sys", b"devices", b"virtual", b"cordage")
         | (b"sys", b"class", b"misc", b"rdma_cm") => Place::Tree,
         (b"sys", b"class", b"infiniband", name) if is(name, DEVICE) => Place::Tree,
         (b"sys", b"class", b"infiniband_verbs", name) if is(name, DEVICE_FILE) => Place::Tree,
