@@ -1,1 +1,27 @@
-//! Shared segments, rings and doorbells.
+//! Shared segments, rings and doorbells: what two processes need to pass bytes and to wake each other.
+//!
+//! Whatever another process can write is hostile. Shared memory is therefore reached only through
+//! atomics and through the [`Bytes`] and [`Space`] views, which copy and never lend a Rust reference.
+
+mod attention;
+mod bell;
+pub mod fork;
+mod life;
+mod ring;
+mod segment;
+mod view;
+
+pub use attention::{Attention, Lease, Renewal, Ringer};
+pub use bell::Bell;
+pub use life::{Lifeline, Pulse, Watch};
+pub use ring::{Consumer, Control, Corrupt, Producer, Ring};
+pub use segment::{Segment, Shared};
+pub use view::{Bytes, Space};
+
+/// The atomics of the lock-free modules, so that loom checks the code that ships.
+mod sync {
+    #[cfg(loom)]
+    pub use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+    #[cfg(not(loom))]
+    pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+}

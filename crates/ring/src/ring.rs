@@ -1,0 +1,262 @@
+//! A ring of variable-length records with one producer and one consumer.
+//!
+//! A record starts on a cache line with one word that holds its tag, its length and a stamp of its
+//! position. The consumer polls that word, so a small record costs one cache line in all. The
+//! producer looks at the consumer's cursor only when it runs short of room.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
+use crate::view::{Bytes, Space};
+
+const LINE: u64 = 64;
+const WORD: u64 = 8;
+const VALID: u64 = 1 << 31;
+const TAG_SHIFT: u32 = 24;
+const LEN_MASK: u64 = (1 << TAG_SHIFT) - 1;
+/// Fills the end of the ring when the next record does not fit there.
+const TAG_PAD: u8 = 0x7f;
+
+/// The other side wrote something that no correct peer writes. The ring is of no further use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+/// The shared words beside a ring's data. All zero is the initial state, as it is for the data.
+#[derive(Debug, Default)]
+#[repr(C, align(64))]
+pub struct Control {
+    /// The position up to which the consumer is done. Its release lets the producer overwrite.
+    tail: AtomicU64,
+    /// Set by a producer that found no room and wants to be woken.
+    waiting: AtomicU32,
+}
+
+impl Control {
+    /// Returns to the initial state. Neither side may be using the ring.
+    pub fn reset(&self) {
+        self.tail.store(0, Ordering::Relaxed);
+        self.waiting.store(0, Ordering::Relaxed);
+    }
+}
+
+/// The memory of a ring, from which one process takes the producer and another the consumer.
+pub struct Ring {
+    control: NonNull<Control>,
+    data: NonNull<AtomicU64>,
+    capacity: u64,
+    _owner: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: the pointers lead to atomics, which `_owner` keeps alive and which any thread may use.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    /// A ring in the part of `owner` that `pick` selects.
+    ///
+    /// # Panics
+    /// Unless the data's size is a power of two from 128 bytes to 8 MiB.
+    pub fn new<O: Send + Sync + 'static>(
+        owner: Arc<O>,
+        pick: impl FnOnce(&O) -> (&Control, &[AtomicU64]),
+    ) -> Self {
+        let (control, data) = pick(&owner);
+        let capacity = data.len() as u64 * WORD;
+        assert!(capacity.is_power_of_two() && (2 * LINE..=LEN_MASK).contains(&capacity));
+        Self { control: control.into(), data: NonNull::from(data).cast(), capacity, _owner: owner }
+    }
+
+    /// The writing end of a ring in its initial state.
+    pub fn producer(self) -> Producer {
+        Producer { head: 0, limit: self.capacity, ring: self }
+    }
+
+    /// The reading end of a ring that nobody has read yet.
+    pub fn consumer(self) -> Consumer {
+        Consumer { tail: 0, ring: self }
+    }
+
+    #[inline]
+    fn control(&self) -> &Control {
+        // SAFETY: it was borrowed from the owner, which `self` keeps alive and in place.
+        unsafe { self.control.as_ref() }
+    }
+
+    #[inline]
+    fn address(&self, position: u64) -> *mut AtomicU64 {
+        self.data.as_ptr().wrapping_add(((position & (self.capacity - 1)) / WORD) as usize)
+    }
+
+    #[inline]
+    fn word(&self, position: u64) -> &AtomicU64 {
+        // SAFETY: the position is masked into the data, which the owner keeps alive.
+        unsafe { &*self.address(position) }
+    }
+
+    #[inline]
+    fn to_end(&self, position: u64) -> u64 {
+        self.capacity - (position & (self.capacity - 1))
+    }
+}
+
+/// The bits of a first word that say "a record was written at this position, in this lap".
+#[inline]
+fn stamp(position: u64) -> u64 {
+    (position / LINE) << 32 | VALID
+}
+
+#[inline]
+fn is_stamped(word: u64, position: u64) -> bool {
+    word & !(VALID - 1) == stamp(position)
+}
+
+#[inline]
+fn footprint(len: u64) -> u64 {
+    (WORD + len).next_multiple_of(LINE)
+}
+
+/// The writing end of a ring.
+pub struct Producer {
+    ring: Ring,
+    head: u64,
+    /// The position up to which there was room when the consumer's cursor was last read.
+    limit: u64,
+}
+
+impl Producer {
+    /// Appends a record of `len` bytes that `fill` writes, and returns what `fill` returned.
+    ///
+    /// Returns `None` if there is no room. The consumer may have new padding to read even then. If
+    /// `fill` fails, nothing is appended.
+    ///
+    /// # Panics
+    /// If the record is larger than the ring, or the tag is above 126.
+    #[inline(always)]
+    pub fn push<E>(
+        &mut self,
+        tag: u8,
+        len: usize,
+        fill: impl FnOnce(Space<'_>) -> Result<(), E>,
+    ) -> Result<Option<Result<(), E>>, Corrupt> {
+        assert!(tag < TAG_PAD && len as u64 <= self.ring.capacity - WORD);
+        let size = footprint(len as u64);
+        if (size > self.ring.to_end(self.head) || self.head + size > self.limit)
+            && !self.make_room(size)?
+        {
+            return Ok(None);
+        }
+        // SAFETY: the record lies before the ring's end, in room that the consumer has released.
+        let space = unsafe { Space::new(self.ring.address(self.head).wrapping_add(1).cast(), len) };
+        let filled = fill(space);
+        if filled.is_ok() {
+            self.publish(tag, len as u64);
+        }
+        Ok(Some(filled))
+    }
+
+    #[cold]
+    fn make_room(&mut self, size: u64) -> Result<bool, Corrupt> {
+        self.limit = self.head + self.ring.capacity - self.unread()?;
+        let to_end = self.ring.to_end(self.head);
+        if size > to_end {
+            if self.head + to_end > self.limit {
+                return Ok(false);
+            }
+            self.publish(TAG_PAD, to_end - WORD);
+        }
+        Ok(self.head + size <= self.limit)
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, tag: u8, len: u64) {
+        let next = self.head + footprint(len);
+        // An earlier lap's payload could pass for the next record's first word. If the ring is full,
+        // that word is an unread record's instead, whose stamp is a lap old.
+        if is_stamped(self.ring.word(next).load(Ordering::Relaxed), next) {
+            self.ring.word(next).store(0, Ordering::Relaxed);
+        }
+        let word = stamp(self.head) | u64::from(tag) << TAG_SHIFT | len;
+        self.ring.word(self.head).store(word, Ordering::Release);
+        self.head = next;
+    }
+
+    /// The bytes written so far, padding included.
+    #[inline]
+    pub fn written(&self) -> u64 {
+        self.head
+    }
+
+    /// The bytes that the consumer has yet to release.
+    pub fn unread(&self) -> Result<u64, Corrupt> {
+        let unread = self.head.wrapping_sub(self.ring.control().tail.load(Ordering::Acquire));
+        if unread <= self.ring.capacity { Ok(unread) } else { Err(Corrupt) }
+    }
+
+    /// Asks to be woken when there is more room. Try the push once more afterwards: either that
+    /// sees the room, or [`Consumer::take_waiter`] sees the request.
+    pub fn await_room(&self) {
+        let waiting = &self.ring.control().waiting;
+        if waiting.load(Ordering::Relaxed) == 0 {
+            waiting.swap(1, Ordering::Relaxed);
+        }
+        fence(Ordering::SeqCst);
+    }
+}
+
+/// The reading end of a ring.
+pub struct Consumer {
+    ring: Ring,
+    tail: u64,
+}
+
+impl Consumer {
+    /// Passes the next record's tag and bytes to `read`, then releases it. `None` if there is none.
+    #[inline(always)]
+    pub fn pop<R>(&mut self, read: impl FnOnce(u8, Bytes<'_>) -> R) -> Result<Option<R>, Corrupt> {
+        let mut word = self.ring.word(self.tail).load(Ordering::Acquire);
+        if !is_stamped(word, self.tail) {
+            return Ok(None);
+        }
+        if tag_of(word) == TAG_PAD {
+            self.release(self.ring.to_end(self.tail));
+            word = self.ring.word(self.tail).load(Ordering::Acquire);
+            if !is_stamped(word, self.tail) {
+                return Ok(None);
+            }
+        }
+        let len = word & LEN_MASK;
+        if tag_of(word) == TAG_PAD || footprint(len) > self.ring.to_end(self.tail) {
+            return Err(Corrupt);
+        }
+        let start = self.ring.address(self.tail).wrapping_add(1).cast();
+        // SAFETY: the record ends before the ring does.
+        let result = read(tag_of(word), unsafe { Bytes::new(start, len as usize) });
+        self.release(footprint(len));
+        Ok(Some(result))
+    }
+
+    #[inline]
+    fn release(&mut self, size: u64) {
+        self.tail += size;
+        self.ring.control().tail.store(self.tail, Ordering::Release);
+    }
+
+    /// The bytes released so far, padding included.
+    #[inline]
+    pub fn released(&self) -> u64 {
+        self.tail
+    }
+
+    /// Whether the producer asked to be woken on room. Call it after releasing anything.
+    #[inline]
+    pub fn take_waiter(&self) -> bool {
+        fence(Ordering::SeqCst);
+        let waiting = &self.ring.control().waiting;
+        waiting.load(Ordering::Relaxed) != 0 && waiting.swap(0, Ordering::Relaxed) != 0
+    }
+}
+
+#[inline]
+fn tag_of(word: u64) -> u8 {
+    (word >> TAG_SHIFT) as u8 & TAG_PAD
+}

@@ -1,0 +1,102 @@
+//! Sparse files that several processes map.
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{self, FallocateFlags, Mode};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+/// A layout that may live in memory which other processes write.
+///
+/// # Safety
+/// The type must be `repr(C)` and hold nothing but atomic integers, at any depth: no address, and
+/// nothing that a write of arbitrary bits at an arbitrary time could make invalid.
+pub unsafe trait Shared: Sync {}
+
+/// A mapping of a whole file as a `T`. Forked children do not inherit it.
+///
+/// Touching a hole in a full file system raises SIGBUS, so each part must be [reserved](Self::reserve)
+/// by somebody before anybody reads or writes it.
+#[derive(Debug)]
+pub struct Segment<T: Shared>(NonNull<T>);
+
+// SAFETY: a segment gives out nothing but `&T`, and `T` is `Sync`.
+unsafe impl<T: Shared> Send for Segment<T> {}
+// SAFETY: as above.
+unsafe impl<T: Shared> Sync for Segment<T> {}
+
+impl<T: Shared> Segment<T> {
+    /// Sizes a new, empty file for a `T`, makes it private to its owner, and maps it.
+    pub fn create(file: BorrowedFd<'_>) -> io::Result<Self> {
+        fs::fchmod(file, Mode::RUSR | Mode::WUSR)?;
+        fs::ftruncate(file, size_of::<T>() as u64)?;
+        Self::open(file)
+    }
+
+    /// Maps a file. One of another size than a `T` is `InvalidData`.
+    pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let len = size_of::<T>();
+        if fs::fstat(file)?.st_size as u64 != len as u64 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
+        let segment = Self(NonNull::new(start.cast()).ok_or(Errno::NOMEM)?);
+        // A core dump would fill the holes.
+        for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
+            // SAFETY: the range is our mapping, and neither advice changes its contents.
+            unsafe { mm::madvise(start, len, advice)? };
+        }
+        Ok(segment)
+    }
+
+    fn offset_of<P: ?Sized>(&self, part: &P) -> usize {
+        let offset = ptr::from_ref(part).cast::<u8>().addr().wrapping_sub(self.0.addr().get());
+        assert!(offset <= size_of::<T>() && size_of_val(part) <= size_of::<T>() - offset);
+        offset
+    }
+
+    /// Gives `part` its memory, or fails with `ENOSPC`. `file` is the segment's file.
+    ///
+    /// # Panics
+    /// If `part` is not in the segment.
+    pub fn reserve<P: ?Sized>(&self, file: BorrowedFd<'_>, part: &P) -> io::Result<()> {
+        let (offset, len) = (self.offset_of(part) as u64, size_of_val(part) as u64);
+        // tmpfs abandons the call for any signal, whatever SA_RESTART says.
+        Ok(rustix::io::retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), offset, len))?)
+    }
+
+    /// Zeroes `part` and gives its memory back, where the file system can.
+    ///
+    /// # Panics
+    /// If `part` is not in the segment.
+    pub fn discard(&self, file: BorrowedFd<'_>, part: &[AtomicU64]) {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let (offset, len) = (self.offset_of(part) as u64, size_of_val(part) as u64);
+        if fs::fallocate(file, flags, offset, len).is_err() {
+            part.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+        }
+    }
+}
+
+impl<T: Shared> Deref for Segment<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned and as large as a `T`, for which any bits are valid.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T: Shared> Drop for Segment<T> {
+    fn drop(&mut self) {
+        // SAFETY: it is our mapping, and every reference into it borrowed from `self`.
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<T>()) };
+    }
+}

@@ -1,0 +1,140 @@
+//! Views of memory that another process may change at any moment.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Readable bytes. Two reads of the same byte may differ: copy once and check the copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Bytes<'a> {
+    /// # Safety
+    /// `start` must be readable for `len` bytes throughout `'a`.
+    #[inline]
+    pub(crate) unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The address of the first byte.
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        self.start
+    }
+
+    /// The first `mid` bytes, or all if there are fewer, and the rest.
+    #[inline]
+    pub fn split(self, mid: usize) -> (Self, Self) {
+        let mid = mid.min(self.len);
+        let rest = Self { start: self.start.wrapping_add(mid), len: self.len - mid, ..self };
+        (Self { len: mid, ..self }, rest)
+    }
+
+    /// Copies a value off the front, if there are enough bytes, and returns it with the rest.
+    #[inline]
+    pub fn take<T: FromBytes>(self) -> Option<(T, Self)> {
+        if self.len < size_of::<T>() {
+            return None;
+        }
+        // SAFETY: the bytes are readable, and every bit pattern is a `T`.
+        let value = unsafe { self.start.cast::<T>().read_unaligned() };
+        // Stops the compiler from reading a field again from the source instead of from the copy.
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        Some((value, self.split(size_of::<T>()).1))
+    }
+}
+
+impl<'a> From<&'a [u8]> for Bytes<'a> {
+    #[inline]
+    fn from(slice: &'a [u8]) -> Self {
+        Self { start: slice.as_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+}
+
+/// Writable bytes.
+#[derive(Debug)]
+pub struct Space<'a> {
+    start: *mut u8,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Space<'a> {
+    /// # Safety
+    /// `start` must be writable for `len` bytes, and not otherwise used by this process, throughout `'a`.
+    #[inline]
+    pub(crate) unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The address of the first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// The first `mid` bytes, or all if there are fewer, and the rest.
+    #[inline]
+    pub fn split(self, mid: usize) -> (Self, Self) {
+        let mid = mid.min(self.len);
+        let rest = Self { start: self.start.wrapping_add(mid), len: self.len - mid, ..self };
+        (Self { len: mid, ..self }, rest)
+    }
+
+    /// Copies as much of `from` as fits to the front, and returns the rest of the space.
+    #[inline]
+    pub fn fill(self, from: Bytes<'_>) -> Self {
+        let (front, rest) = self.split(from.len);
+        // SAFETY: both views cover `front.len` bytes, and a space overlaps no other view.
+        unsafe { ptr::copy_nonoverlapping(from.start, front.start, front.len) };
+        rest
+    }
+
+    /// Writes a value at the front, and returns the rest of the space.
+    ///
+    /// # Panics
+    /// If the value does not fit.
+    #[inline]
+    pub fn put<T: IntoBytes + Immutable + Copy>(self, value: T) -> Self {
+        assert!(self.len >= size_of::<T>());
+        // SAFETY: the space is writable and large enough.
+        unsafe { self.start.cast::<T>().write_unaligned(value) };
+        self.split(size_of::<T>()).1
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Space<'a> {
+    #[inline]
+    fn from(slice: &'a mut [u8]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+}
