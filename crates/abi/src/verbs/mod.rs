@@ -25,7 +25,7 @@ macro_rules! layouts {
         )*
 
         #[cfg(test)]
-        pub(super) const LAYOUTS: &[super::tests::Layout] = &[$(super::tests::Layout {
+        pub(super) const LAYOUTS: &[crate::verbs::tests::Layout] = &[$(crate::verbs::tests::Layout {
             name: stringify!($name),
             size: size_of::<$name>(),
             fields: &[$(
@@ -51,7 +51,7 @@ mod device;
 mod memory;
 mod queue;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod unions;
 
 pub use completion::*;

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use super::*;
 
-pub(super) struct Layout {
+pub(crate) struct Layout {
     pub name: &'static str,
     pub size: usize,
     /// Name, offset and size.
@@ -22,6 +22,9 @@ fn c_type(name: &str) -> String {
         Some("bind_mw") => member("bind_mw".to_owned()),
         Some(target) => member(format!("wr.{target}")),
         None if name == "ibv_gid" => "union ibv_gid".to_owned(),
+        None if name == "rdma_ucm_event_param" => {
+            "__typeof__(((struct rdma_ucm_event_resp *)0)->param)".to_owned()
+        }
         None => format!("struct {name}"),
     }
 }
@@ -46,9 +49,17 @@ fn claims_about(layout: &Layout) -> Vec<String> {
 fn layouts_and_constants_match_the_system_header() {
     let layouts =
         [completion::LAYOUTS, device::LAYOUTS, memory::LAYOUTS, queue::LAYOUTS, unions::LAYOUTS];
-    let values = constants::CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}"));
-    let mut source = "#include <infiniband/verbs.h>\n".to_owned();
-    for claim in layouts.into_iter().flatten().flat_map(claims_about).chain(values) {
+    check(&["infiniband/verbs.h"], layouts.into_iter().flatten(), constants::CONSTANTS);
+}
+
+pub(crate) fn check<'a>(
+    headers: &[&str],
+    layouts: impl IntoIterator<Item = &'a Layout>,
+    constants: &[(&str, i64)],
+) {
+    let values = constants.iter().map(|(name, value)| format!("{name} == {value}"));
+    let mut source: String = headers.iter().map(|name| format!("#include <{name}>\n")).collect();
+    for claim in layouts.into_iter().flat_map(claims_about).chain(values) {
         writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
     }
 
