@@ -1,0 +1,54 @@
+//! The stock programs that take the measurements, and how to read what they print.
+
+pub(crate) mod mpi;
+pub(crate) mod perftest;
+pub(crate) mod ucx;
+
+use cordage_testkit::{Command, Output};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// What one run of a point-to-point test found.
+pub(crate) struct Rate {
+    messages_per_second: f64,
+    message_bytes: u64,
+}
+
+impl Rate {
+    pub(crate) fn millions_per_second(&self) -> f64 {
+        self.messages_per_second / 1e6
+    }
+
+    pub(crate) fn gigabytes_per_second(&self) -> f64 {
+        self.messages_per_second * self.message_bytes as f64 / 1e9
+    }
+}
+
+/// Runs a server and its client on a CPU each, the same two for every program.
+fn pinned_pair(server: Command, port: u16, client: Command) -> Output {
+    let allowed = sched_getaffinity(None).expect("read the CPU affinity");
+    let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    let (first, second) = cpus.next().zip(cpus.next()).expect("benchmarks need two CPUs");
+    server.pin(first).serve(port, client.pin(second)).1
+}
+
+/// The last line of `text` that consists of `N` numbers.
+#[track_caller]
+fn numbers<const N: usize>(text: &str) -> [f64; N] {
+    let parse = |line: &str| {
+        let numbers: Result<Vec<f64>, _> = line.split_whitespace().map(str::parse).collect();
+        numbers.ok()?.try_into().ok()
+    };
+    text.lines()
+        .rev()
+        .find_map(parse)
+        .unwrap_or_else(|| panic!("no line of {N} numbers in:\n{text}"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_last_full_line_of_numbers_is_the_result() {
+        let text = " #bytes #iterations rate\n 2 10 0.5\n 8\t10   1.25\n 7 7\n-----\n";
+        assert_eq!(super::numbers(text), [8.0, 10.0, 1.25]);
+    }
+}

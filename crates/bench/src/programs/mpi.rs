@@ -1,0 +1,112 @@
+//! NetPIPE and the HPC Challenge under Open MPI, with two ranks bound to a core each.
+
+use std::time::{Duration, Instant};
+
+use cordage_testkit::{Command, Fabric};
+
+use super::{Rate, numbers};
+
+/// What carries the messages.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Transport {
+    /// UCX, allowed nothing but verbs on cordage.
+    Cordage,
+    /// Open MPI's own shared memory.
+    Vader,
+    /// Open MPI's own TCP, on loopback.
+    Tcp,
+}
+
+/// Half a round trip, in microseconds.
+pub(crate) fn latency(transport: Transport, bytes: u64, repeats: u64) -> f64 {
+    1.0 / ping_pong(transport, bytes, repeats).millions_per_second()
+}
+
+/// The rate at which one message goes back and forth.
+pub(crate) fn ping_pong(transport: Transport, bytes: u64, repeats: u64) -> Rate {
+    let fabric = Fabric::new();
+    let options = format!("-l {bytes} -u {bytes} -n {repeats} -p 0 -o np.out");
+    mpirun(&fabric, transport).arg("NPopenmpi").words(&options).succeed();
+    if transport == Transport::Cordage {
+        fabric.assert_carried(repeats, repeats * bytes);
+    }
+    // The time is rounded to 10 ns, so the throughput, in units of 2^20 bits, says more.
+    let [_bytes, mebibits, _seconds] = numbers(&read(&fabric, "np.out"));
+    Rate { messages_per_second: mebibits * f64::from(1 << 17) / bytes as f64, message_bytes: bytes }
+}
+
+/// How long a whole hpcc job takes, start-up included, in seconds.
+pub(crate) fn hpcc_seconds(transport: Transport) -> f64 {
+    let fabric = Fabric::new();
+    std::fs::write(fabric.scratch().join("hpccinf.txt"), hpcc_input()).expect("write hpcc's input");
+    let start = Instant::now();
+    mpirun(&fabric, transport).arg("hpcc").timeout(Duration::from_secs(300)).succeed();
+    let elapsed = start.elapsed();
+    let results = read(&fabric, "hpccoutf.txt");
+    assert!(results.contains("\nSuccess=1\n"), "hpcc failed its own checks:\n{results}");
+    if transport == Transport::Cordage {
+        fabric.assert_carried(1000, 1 << 20);
+    }
+    elapsed.as_secs_f64()
+}
+
+/// hpcc reads one setting from the start of each line, in a fixed order, and skips the rest.
+fn hpcc_input() -> String {
+    const SETTINGS: [&str; 36] = [
+        "Two ranks",
+        "",
+        "HPL.out",
+        "8 output to a file",
+        "1 matrix",
+        "2000 rows",
+        "1 block size",
+        "80",
+        "0 row-major ranks",
+        "1 grid",
+        "1 row of ranks",
+        "2 columns of ranks",
+        "16.0 residual threshold",
+        "1 panel factorisation",
+        "2 right-looking",
+        "1 recursion limit",
+        "4",
+        "1 panel count",
+        "2",
+        "1 recursive factorisation",
+        "1 Crout",
+        "1 broadcast",
+        "1 modified ring",
+        "1 look-ahead depth",
+        "1",
+        "2 mixed swapping",
+        "64 swap threshold",
+        "0 transposed L1",
+        "0 transposed U",
+        "1 equilibrate",
+        "8 doubles of alignment",
+        "",
+        "0 further PTRANS sizes",
+        "0",
+        "0 further PTRANS block sizes",
+        "0",
+    ];
+    SETTINGS.join("\n") + "\n"
+}
+
+fn mpirun(fabric: &Fabric, transport: Transport) -> Command {
+    let mpirun = match transport {
+        Transport::Cordage => fabric
+            .run("mpirun")
+            .words("--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self")
+            .words("-x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_NET_DEVICES=cordage0:1"),
+        Transport::Vader => fabric.plain("mpirun").words("--mca pml ob1 --mca btl vader,self"),
+        Transport::Tcp => fabric
+            .plain("mpirun")
+            .words("--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"),
+    };
+    mpirun.words("--mca oob_tcp_if_include lo -np 2 --use-hwthread-cpus --bind-to hwthread")
+}
+
+fn read(fabric: &Fabric, name: &str) -> String {
+    std::fs::read_to_string(fabric.scratch().join(name)).expect("read the program's results")
+}
