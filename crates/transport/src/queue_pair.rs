@@ -1,0 +1,339 @@
+//! A queue pair: a requester, a responder, and the little that they share.
+//!
+//! Locks are taken in the order attributes, responder, requester. The data path takes one of the
+//! last two at a time.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use cordage_ring::Bytes;
+
+use crate::attributes::{Attributes, Capacity, Mask, Refusal, Service, State};
+use crate::completion::Event;
+use crate::frame::{self, Flags, Header, Op};
+use crate::host::{Counter, Host};
+use crate::lock::Lock;
+use crate::request::{SendRequest, Sge};
+use crate::requester::Requester;
+use crate::responder::Responder;
+use crate::transition;
+
+/// What is fixed when a queue pair is made.
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// Its type.
+    pub service: Service,
+    /// Its number.
+    pub number: u32,
+    /// Its port's local identifier.
+    pub lid: u16,
+    /// Its protection domain.
+    pub domain: u32,
+    /// The sizes of its queues.
+    pub capacity: Capacity,
+    /// Whether every send request is signalled.
+    pub signal_all: bool,
+    /// Whether its receives come from [`Host::take_shared`].
+    pub shared_receives: bool,
+}
+
+/// Whether [`QueuePair::acknowledge`] has something to send.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owed {
+    /// No.
+    #[default]
+    Nothing,
+    /// Yes, before the peer's timer runs out.
+    Eventually,
+    /// Yes, and the peer is waiting for it.
+    Soon,
+}
+
+/// No sequence number, which all have 24 bits.
+const NO_PSN: u32 = u32::MAX;
+
+/// What both machines use without a lock.
+#[derive(Debug)]
+pub(crate) struct Common {
+    pub(crate) config: Config,
+    /// The acknowledgement that may be sent. The responder's release puts it behind its responses.
+    pub(crate) ack_due: AtomicU32,
+    /// The last one that either machine sent. A stale value only causes a needless frame.
+    pub(crate) ack_sent: AtomicU32,
+    /// The last one that arrived on a request, so that a repeat need not take the requester's lock.
+    ack_seen: AtomicU32,
+}
+
+/// A machine's idea of the connection.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Peer {
+    pub(crate) lid: u16,
+    pub(crate) qp: u32,
+}
+
+impl Peer {
+    pub(crate) fn of(attributes: &Attributes) -> Self {
+        Self { lid: attributes.address.lid, qp: attributes.peer_qp }
+    }
+
+    #[inline]
+    pub(crate) fn sent(self, header: &Header) -> bool {
+        header.source_qp == self.qp && header.source_lid == self.lid
+    }
+}
+
+impl Common {
+    #[inline]
+    pub(crate) fn header(&self, op: Op, to: Peer) -> Header {
+        Header {
+            version: frame::VERSION,
+            kind: (self.config.service as u8) << 4 | op as u8,
+            source_lid: self.config.lid,
+            lid: to.lid,
+            source_qp: self.config.number,
+            qp: to.qp,
+            ..Header::default()
+        }
+    }
+
+    #[inline]
+    pub(crate) fn owes_ack(&self) -> bool {
+        self.ack_due.load(Ordering::Relaxed) != self.ack_sent.load(Ordering::Relaxed)
+    }
+}
+
+/// A queue pair whose host keeps an `R` for each of its two machines.
+#[derive(Debug)]
+pub struct QueuePair<R> {
+    common: Common,
+    attributes: Lock<Attributes>,
+    responder: Lock<Responder<R>>,
+    requester: Lock<Requester<R>>,
+}
+
+impl<R: Default> QueuePair<R> {
+    /// A queue pair in the reset state.
+    pub fn new(config: Config) -> Self {
+        let common =
+            Common { config, ack_due: 0.into(), ack_sent: 0.into(), ack_seen: NO_PSN.into() };
+        let (responder, requester) = (Lock::new(Responder::new(&config)), Lock::default());
+        Self { common, attributes: Lock::default(), responder, requester }
+    }
+
+    /// What it was made with.
+    #[inline]
+    pub fn config(&self) -> &Config {
+        &self.common.config
+    }
+
+    /// Its attributes now.
+    pub fn query(&self) -> Attributes {
+        let mut attributes = *self.attributes.lock();
+        self.responder.lock().describe(&mut attributes);
+        self.requester.lock().describe(&mut attributes);
+        attributes
+    }
+
+    /// Sets the attributes that `mask` selects, all or none.
+    pub fn modify(
+        &self,
+        host: &impl Host<Route = R>,
+        new: &Attributes,
+        mask: Mask,
+    ) -> Result<(), Refusal> {
+        self.follow_failure(host);
+        self.change(host, |old, _| {
+            transition::apply(self.config().service, old, new, mask).map(Some)
+        })?;
+        self.transmit(host);
+        Ok(())
+    }
+
+    /// Moves to the attributes that `decide` returns. It is given the present ones, and the state to
+    /// which a machine has gone by itself.
+    fn change(
+        &self,
+        host: &impl Host<Route = R>,
+        decide: impl FnOnce(&Attributes, State) -> Result<Option<Attributes>, Refusal>,
+    ) -> Result<(), Refusal> {
+        let mut attributes = self.attributes.lock();
+        let (mut responder, mut requester) = (self.responder.lock(), self.requester.lock());
+        let actual =
+            if responder.state() == State::Error { State::Error } else { requester.state() };
+        let Some(new) = decide(&attributes, actual)? else { return Ok(()) };
+        if new.state != State::Reset {
+            // Peers' shortcuts end before the flush tells the application that its buffers are free.
+            host.changed(&new);
+        }
+        responder.configure(&self.common, host, &attributes, &new);
+        requester.configure(&self.common, host, &attributes, &new);
+        self.common.ack_seen.store(NO_PSN, Ordering::Relaxed);
+        if new.state == State::Reset {
+            host.changed(&new);
+        }
+        let failed = new.state == State::Error && attributes.state != State::Error;
+        if failed && self.config().shared_receives && self.config().service != Service::XrcReceive {
+            host.event(Event::LastReceive);
+        }
+        *attributes = new;
+        Ok(())
+    }
+
+    /// Takes the whole queue pair to the state that one machine has failed into.
+    #[cold]
+    fn follow_failure(&self, host: &impl Host<Route = R>) {
+        let follow = |old: &Attributes, state| {
+            let failed = matches!(state, State::Error | State::Sqe) && state != old.state;
+            Ok(failed.then_some(Attributes { state, current_state: state, ..*old }))
+        };
+        // `follow` refuses nothing.
+        let _ = self.change(host, follow);
+    }
+
+    /// Runs the requester, and then deals with its failure, if that is what happened.
+    #[inline(always)]
+    fn request<H: Host<Route = R>, T>(
+        &self,
+        host: &H,
+        run: impl FnOnce(&mut Requester<R>) -> T,
+    ) -> T {
+        let mut requester = self.requester.lock();
+        let result = run(&mut requester);
+        let failed = requester.take_failure();
+        drop(requester);
+        if failed {
+            self.follow_failure(host);
+        }
+        result
+    }
+
+    /// The same for the responder.
+    #[inline(always)]
+    fn respond<H: Host<Route = R>, T>(
+        &self,
+        host: &H,
+        run: impl FnOnce(&mut Responder<R>) -> T,
+    ) -> T {
+        let mut responder = self.responder.lock();
+        let result = run(&mut responder);
+        let failed = responder.take_failure();
+        drop(responder);
+        if failed {
+            self.follow_failure(host);
+        }
+        result
+    }
+
+    /// Queues a send request, and sends what can be sent.
+    #[inline]
+    pub fn post_send(
+        &self,
+        host: &impl Host<Route = R>,
+        request: &SendRequest<'_>,
+    ) -> Result<(), Refusal> {
+        self.request(host, |requester| {
+            requester.post(&self.common, host, request)?;
+            requester.transmit(&self.common, host);
+            Ok(())
+        })
+    }
+
+    /// Queues all of the send requests or none, with no other thread's in between.
+    pub fn post_batch<'a>(
+        &self,
+        host: &impl Host<Route = R>,
+        requests: impl Iterator<Item = SendRequest<'a>> + Clone,
+    ) -> Result<(), Refusal> {
+        self.request(host, |requester| {
+            for (before, request) in requests.clone().enumerate() {
+                requester.admit(&self.common, host, &request, before as u32)?;
+            }
+            for request in requests {
+                requester.post(&self.common, host, &request)?;
+            }
+            requester.transmit(&self.common, host);
+            Ok(())
+        })
+    }
+
+    /// Queues a receive.
+    #[inline]
+    pub fn post_receive(
+        &self,
+        host: &impl Host<Route = R>,
+        id: u64,
+        list: &[Sge],
+    ) -> Result<(), Refusal> {
+        self.responder.lock().post(&self.common, host, id, list)
+    }
+
+    /// Handles a frame. An acknowledgement is left for the caller to time, since the next request in
+    /// the other direction would carry it for nothing.
+    #[inline]
+    pub fn receive(
+        &self,
+        host: &impl Host<Route = R>,
+        header: &Header,
+        payload: Bytes<'_>,
+    ) -> Owed {
+        let common = &self.common;
+        let op =
+            header.op().filter(|_| header.service() == common.config.service.counterpart() as u8);
+        let Some(op) = op else {
+            host.count(Counter::Drops, 1);
+            return Owed::Nothing;
+        };
+        let news = |ack| common.ack_seen.load(Ordering::Relaxed) != ack;
+        if !op.is_request() || header.flags.contains(Flags::ACK) && news(header.ack) {
+            self.request(host, |requester| {
+                if requester.receive(common, host, op, header, payload) && op.is_request() {
+                    common.ack_seen.store(header.ack, Ordering::Relaxed);
+                }
+            });
+        }
+        if !op.is_request() {
+            return Owed::Nothing;
+        }
+        self.respond(host, |responder| responder.receive(common, host, op, header, payload))
+    }
+
+    /// Sends the acknowledgement that is owed, if one still is.
+    #[inline]
+    pub fn acknowledge(&self, host: &impl Host<Route = R>) {
+        if self.common.owes_ack() {
+            self.respond(host, |responder| responder.transmit(&self.common, host));
+        }
+    }
+
+    /// Sends what was put off by [`Sent::Later`](crate::Sent::Later). The caller alternates
+    /// `requests_first`, so that neither machine starves the other.
+    pub fn resume(&self, host: &impl Host<Route = R>, requests_first: bool) {
+        if requests_first {
+            self.request(host, |requester| requester.transmit(&self.common, host));
+        }
+        self.transmit(host);
+    }
+
+    /// Sends what can be sent.
+    pub fn transmit(&self, host: &impl Host<Route = R>) {
+        self.respond(host, |responder| responder.transmit(&self.common, host));
+        self.request(host, |requester| requester.transmit(&self.common, host));
+    }
+
+    /// Runs the timers, and returns when to do so again. Calling it early does no harm.
+    pub fn tick(&self, host: &impl Host<Route = R>, now: Duration) -> Option<Duration> {
+        self.request(host, |requester| requester.tick(&self.common, host, now))
+    }
+
+    /// Looks whether the peer has published an acknowledgement that it has not sent. If it has not,
+    /// and requests are unacknowledged, shows `stalled` the route that they took.
+    pub fn chase(&self, host: &impl Host<Route = R>, stalled: impl FnOnce(&R)) {
+        self.request(host, |requester| requester.chase(&self.common, host, stalled));
+    }
+
+    /// Takes over the responder of an XRC connection from another process, which has acknowledged
+    /// everything before `psn`.
+    pub fn take_over(&self, psn: u32) {
+        self.responder.lock().take_over(&self.common, psn);
+    }
+}

@@ -1,0 +1,174 @@
+//! What the responder sends: responses in order, then a NAK or an acknowledgement.
+
+use std::sync::atomic::Ordering;
+
+use super::{Fault, Responder};
+use crate::MAX_READS;
+use crate::attributes::Mtu;
+use crate::frame::{self, Header, MASK_24, Op};
+use crate::host::{Counter, Host, Sent};
+use crate::queue_pair::Common;
+use crate::request::{Access, Remote};
+
+/// What a response carries.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Source {
+    /// What is left of a READ. The memory is read as each frame is sent.
+    Memory { domain: u32, at: Remote, left: u32 },
+    /// An atomic's old word.
+    Word(u64),
+}
+
+/// A response that has not been sent in full.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Response {
+    /// The sequence number of its next frame.
+    pub(super) psn: u32,
+    pub(super) source: Source,
+    /// It answers a duplicate, so the requester may not be counting it as outstanding.
+    pub(super) replayed: bool,
+}
+
+impl Response {
+    fn left(&self) -> u32 {
+        match self.source {
+            Source::Memory { left, .. } => left,
+            Source::Word(_) => 8,
+        }
+    }
+}
+
+impl<R: Default> Responder<R> {
+    /// An acknowledgement must not overtake a response, or the requester takes the response for lost.
+    #[inline]
+    pub(super) fn update_ack(&self, qp: &Common, host: &impl Host<Route = R>) {
+        let due = self.responses.front().map_or(self.expected, |response| response.psn);
+        qp.ack_due.store(due, Ordering::Release);
+        host.publish_ack(due);
+    }
+
+    pub(super) fn remember_atomic(&mut self, old: u64) {
+        if self.atomics.len() == usize::from(MAX_READS) {
+            self.atomics.pop_front();
+        }
+        self.atomics.push_back((self.expected, old));
+    }
+
+    /// Answers a duplicate READ by reading again, and a duplicate atomic from memory (clause 9.7.4.1.2).
+    pub(super) fn replay(
+        &mut self,
+        qp: &Common,
+        host: &impl Host<Route = R>,
+        op: Op,
+        header: &Header,
+    ) {
+        let psn = header.psn & MASK_24;
+        let behind = frame::distance(psn, self.expected).unsigned_abs();
+        let source = if op == Op::Read {
+            match self.open(qp, host, header, Access::REMOTE_READ) {
+                Ok((domain, at)) if self.mtu.packets(header.total) <= behind => {
+                    Some(Source::Memory { domain, at, left: header.total })
+                }
+                _ => None,
+            }
+        } else {
+            self.atomics.iter().rfind(|(at, _)| *at == psn).map(|&(_, old)| Source::Word(old))
+        };
+        let Some(source) = source else { return host.count(Counter::Drops, 1) };
+        // The requester has gone back to here, and will ask again for whatever follows.
+        let mtu = self.mtu;
+        self.responses
+            .retain(|other| frame::distance(other.psn + mtu.packets(other.left()), psn) <= 0);
+        if self.responses.len() < 2 * usize::from(MAX_READS) {
+            self.responses.push_back(Response { psn, source, replayed: true });
+        }
+    }
+
+    /// Sends what is owed, as far as the link has room.
+    pub(crate) fn transmit(&mut self, qp: &Common, host: &impl Host<Route = R>) {
+        while !self.responses.is_empty() {
+            match self.send_response(qp, host) {
+                Sent::Done => {}
+                Sent::Later => return,
+                Sent::Denied => {
+                    // The region went away under the READ, which is then the request that fails.
+                    self.expected = self.responses[0].psn;
+                    self.responses.clear();
+                    self.refuse(qp, host, Fault::Access);
+                    self.update_ack(qp, host);
+                }
+            }
+        }
+        if let Some(header) = self.last_word(qp)
+            && host.send(&mut self.route, &header, 0, |_| Ok(())) == Sent::Done
+        {
+            self.note_said(qp, &header);
+        }
+    }
+
+    fn send_response(&mut self, qp: &Common, host: &impl Host<Route = R>) -> Sent {
+        let response = &mut self.responses[0];
+        let header = Header { psn: response.psn, ..qp.header(Op::Response, self.peer) };
+        let mut len = response.left();
+        if len > Mtu::B4096.bytes() {
+            len = len
+                .min(host.frame_size(&mut self.route, (&header).into()) & !(self.mtu.bytes() - 1));
+        }
+        let sent =
+            host.send(&mut self.route, &header, len as usize, |into| match response.source {
+                Source::Memory { .. } if into.is_empty() => Ok(()),
+                Source::Memory { domain, at, .. } => {
+                    host.read(domain, at, Access::REMOTE_READ, into)
+                }
+                Source::Word(old) => {
+                    into.put(old);
+                    Ok(())
+                }
+            });
+        if sent == Sent::Done {
+            response.psn = (response.psn + self.mtu.packets(len)) & MASK_24;
+            // A response acknowledges everything up to its own end.
+            qp.ack_sent.store(response.psn, Ordering::Relaxed);
+            match &mut response.source {
+                Source::Memory { at, left, .. } if *left > len => {
+                    (at.addr, *left) = (at.addr.wrapping_add(len.into()), *left - len);
+                }
+                _ => _ = self.responses.pop_front(),
+            }
+            self.update_ack(qp, host);
+        }
+        sent
+    }
+
+    /// The NAK or the acknowledgement that is owed.
+    #[inline]
+    fn last_word(&self, qp: &Common) -> Option<Header> {
+        let ack = qp.ack_due.load(Ordering::Relaxed);
+        match self.nak {
+            Some(nak) => {
+                Some(Header { ack, detail: nak.encode(), ..qp.header(Op::Nak, self.peer) })
+            }
+            None if self.repeat_ack || qp.owes_ack() => {
+                Some(Header { ack, ..qp.header(Op::Ack, self.peer) })
+            }
+            None => None,
+        }
+    }
+
+    fn note_said(&mut self, qp: &Common, header: &Header) {
+        (self.nak, self.repeat_ack) = (None, false);
+        qp.ack_sent.store(header.ack, Ordering::Relaxed);
+    }
+
+    /// Gives up the unsent responses, and leaves what is owed before them with the host.
+    pub(super) fn say_last_word(&mut self, qp: &Common, host: &impl Host<Route = R>) {
+        if !self.responses.is_empty() {
+            self.responses.clear();
+            self.nak = None;
+        }
+        if let Some(header) = self.last_word(qp) {
+            host.send_eventually(&mut self.route, &header);
+            self.note_said(qp, &header);
+        }
+    }
+}
