@@ -1,0 +1,6 @@
+//! End-to-end tests: real programs, in separate processes, under the built executable.
+//!
+//! One module a topic, in one binary, so that they link once and run side by side.
+
+mod run;
+mod view;
