@@ -2,5 +2,8 @@
 //!
 //! One module a topic, in one binary, so that they link once and run side by side.
 
+mod ibverbs_utils;
+mod perftest;
 mod run;
+mod verbs;
 mod view;
