@@ -114,7 +114,7 @@ impl<R: Default> Requester<R> {
         host: &impl Host<Route = R>,
         now: Duration,
     ) -> Option<Duration> {
-        if self.acked < self.assigned {
+        if self.acked < self.assigned && qp.config.service.is_reliable() {
             self.run_timers(qp, host, now);
         }
         let progress = std::mem::take(&mut self.timer.progress);
