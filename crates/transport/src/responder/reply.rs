@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use super::{Fault, Responder};
 use crate::MAX_READS;
 use crate::attributes::Mtu;
-use crate::frame::{self, Header, MASK_24, Op};
+use crate::frame::{Header, MASK_24, Op};
 use crate::host::{Counter, Host, Sent};
 use crate::queue_pair::Common;
 use crate::request::{Access, Remote};
@@ -63,10 +63,12 @@ impl<R: Default> Responder<R> {
         header: &Header,
     ) {
         let psn = header.psn & MASK_24;
-        let behind = frame::distance(psn, self.expected).unsigned_abs();
+        // Unsigned, since the largest READ's two ends are half of all sequence numbers apart.
+        let (expected, mtu) = (self.expected, self.mtu);
+        let behind = |psn| expected.wrapping_sub(psn) & MASK_24;
         let source = if op == Op::Read {
             match self.open(qp, host, header, Access::REMOTE_READ) {
-                Ok((domain, at)) if self.mtu.packets(header.total) <= behind => {
+                Ok((domain, at)) if mtu.packets(header.total) <= behind(psn) => {
                     Some(Source::Memory { domain, at, left: header.total })
                 }
                 _ => None,
@@ -76,9 +78,7 @@ impl<R: Default> Responder<R> {
         };
         let Some(source) = source else { return host.count(Counter::Drops, 1) };
         // The requester has gone back to here, and will ask again for whatever follows.
-        let mtu = self.mtu;
-        self.responses
-            .retain(|other| frame::distance(other.psn + mtu.packets(other.left()), psn) <= 0);
+        self.responses.retain(|other| behind(other.psn + mtu.packets(other.left())) >= behind(psn));
         if self.responses.len() < 2 * usize::from(MAX_READS) {
             self.responses.push_back(Response { psn, source, replayed: true });
         }
