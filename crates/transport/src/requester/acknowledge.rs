@@ -25,11 +25,13 @@ impl<R: Default> Requester<R> {
         match op {
             Op::Response => self.take_response(qp, host, header.psn, payload),
             Op::Nak => self.take_nak(qp, host, header),
-            _ => {
-                if let Some(psn) = self.widen(header.ack) {
-                    self.take_ack(qp, host, psn);
-                }
-            }
+            _ => match self.widen(header.ack) {
+                // A responder acknowledges all that it once carried out while it is still repeating
+                // the responses, so this is no sign of another loss.
+                Some(psn) if psn <= self.resent => self.advance(qp, host, self.reach(psn)),
+                Some(psn) => _ = self.take_ack(qp, host, psn),
+                None => {}
+            },
         }
         if self.cursor < self.queue.len() {
             self.resume(qp, host);
@@ -102,6 +104,7 @@ impl<R: Default> Requester<R> {
 
     fn rewind(&mut self) {
         (self.next, self.asked, self.cursor) = (self.acked, self.acked, 0);
+        self.resent = self.sent;
     }
 
     #[cold]

@@ -89,6 +89,8 @@ pub(crate) struct Requester<R> {
     assigned: u64,
     /// The end of the last frame that asked for an acknowledgement.
     asked: u64,
+    /// What `sent` was when the requester last went back.
+    resent: u64,
     timer: Timer,
 }
 
