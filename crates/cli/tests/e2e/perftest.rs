@@ -2,7 +2,7 @@
 //!
 //! Runs are short: they check that a program works, never how fast.
 
-use cordage_testkit::{Fabric, Setup};
+use cordage_testkit::Setup;
 
 const ITERATIONS: u64 = 20;
 
