@@ -74,6 +74,12 @@ impl Lease {
         }
     }
 
+    /// Whether the application has polled since the last [review](Lease::review).
+    #[inline]
+    pub fn is_renewed(&self) -> bool {
+        self.0.load(Ordering::Relaxed) == Renewal::Polled as u32
+    }
+
     /// Ends the lease and asks for doorbells. The caller must then look at its rings once more.
     pub fn end(&self, attention: &Attention) {
         self.0.swap(Renewal::Ended as u32, Ordering::SeqCst);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cordage_ring::{Bytes, Space};
 
 use crate::address::Gid;
-use crate::attributes::Attributes;
+use crate::attributes::{Attributes, Mtu};
 use crate::completion::{Completion, Event};
 use crate::frame::Header;
 use crate::receive_queue::Receive;
@@ -93,6 +93,10 @@ pub enum Delivery {
 pub struct Transfer<'a> {
     /// The peer.
     pub to: Destination,
+    /// The sequence number that the peer must be expecting, and the MTU that it must agree with.
+    pub psn: u32,
+    /// See [`Transfer::psn`].
+    pub mtu: Mtu,
     /// The peer's memory.
     pub remote: Remote,
     /// [`Access::REMOTE_WRITE`] or [`Access::REMOTE_READ`].

@@ -126,6 +126,8 @@ impl<R: Default> Requester<R> {
             {
                 let transfer = Transfer {
                     to: work.destination(self.peer),
+                    psn: self.assigned as u32 & MASK_24,
+                    mtu: self.mtu,
                     remote,
                     need: if reads { Access::REMOTE_READ } else { Access::REMOTE_WRITE },
                     len: work.len,

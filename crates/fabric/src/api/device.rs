@@ -1,0 +1,121 @@
+//! The device, and protection domains.
+
+use std::sync::Arc;
+
+use cordage_transport::Gid;
+
+use super::{AsyncEvent, handle};
+use crate::endpoint::{self, Attachment};
+use crate::engine::Reporter;
+use crate::error::Result;
+use crate::event_queue::EventQueue;
+use crate::options::Options;
+
+/// The addresses of the device's one port, whose number is 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its local identifier, which all processes of a host share.
+    pub lid: u16,
+    /// Its GUID.
+    pub guid: u64,
+    /// Its one GID.
+    pub gid: Gid,
+}
+
+impl Port {
+    /// The port of every embedded fabric.
+    pub const EMBEDDED: Self =
+        Self { lid: endpoint::LID, guid: endpoint::GUID, gid: endpoint::GID };
+}
+
+/// An open device: an endpoint on a fabric, and a queue of asynchronous events. Clones share both.
+///
+/// In a forked child, calls on the parent's objects fail with [`Error::Inherited`](crate::Error), and
+/// dropping them does nothing.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) endpoint: Arc<Attachment>,
+    events: Arc<EventQueue<AsyncEvent>>,
+}
+
+handle!(Device);
+
+impl Device {
+    /// Attaches to a fabric as a new endpoint, with a progress thread of its own. The endpoint leaves
+    /// when the last object made from it is dropped.
+    pub fn open(options: &Options) -> Result<Self> {
+        let events = Arc::new(EventQueue::new()?);
+        Ok(Self { endpoint: Arc::new(Attachment::new(options)?), events })
+    }
+
+    /// The same endpoint, with another queue of events.
+    pub fn reopen(&self) -> Result<Self> {
+        self.endpoint.check()?;
+        Ok(Self { endpoint: self.endpoint.clone(), events: Arc::new(EventQueue::new()?) })
+    }
+
+    /// Whether it was opened by a process that this one was forked from.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.endpoint.generation.is_inherited()
+    }
+
+    /// Its port.
+    pub fn port(&self) -> Port {
+        Port::EMBEDDED
+    }
+
+    /// The events of the objects made from it. Dropping an object removes those that are unread and
+    /// have its tag.
+    pub fn events(&self) -> &EventQueue<AsyncEvent> {
+        &self.events
+    }
+
+    /// Tells the device that this thread is about to block, so that the progress thread takes over at
+    /// once. Arming a completion queue does this too.
+    pub fn prepare_to_block(&self) {
+        if !self.is_inherited() {
+            self.endpoint.end_lease();
+        }
+    }
+
+    /// Makes a protection domain.
+    pub fn protection_domain(&self) -> Result<ProtectionDomain> {
+        self.endpoint.check()?;
+        Ok(ProtectionDomain(Arc::new(Domain {
+            device: self.clone(),
+            id: self.endpoint.new_domain(),
+        })))
+    }
+
+    pub(super) fn reporter(&self, tag: u64) -> Reporter<AsyncEvent> {
+        Reporter { queue: Arc::downgrade(&self.events), tag }
+    }
+
+    /// Checks that an object made from `other` can be used with one made from this.
+    pub(super) fn check_same(&self, other: &Self) -> Result<()> {
+        self.endpoint.check()?;
+        match Arc::ptr_eq(&self.endpoint, &other.endpoint) {
+            true => Ok(()),
+            false => Err(crate::Error::invalid("the objects belong to different devices")),
+        }
+    }
+}
+
+pub(super) struct Domain {
+    pub(super) device: Device,
+    pub(super) id: u32,
+}
+
+/// A protection domain: a queue pair can use only the memory that is registered in its own.
+pub struct ProtectionDomain(pub(super) Arc<Domain>);
+
+handle!(ProtectionDomain, used by "a region, a window, a queue pair or a shared receive queue");
+
+impl ProtectionDomain {
+    /// The device that it was made from.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+}

@@ -1,0 +1,238 @@
+//! Queue pairs.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cordage_transport::{
+    Access, Address, Attributes, Capacity, Config, Gid, MAX_READS, Mask, Refusal, SendRequest,
+    Service, Sge, State,
+};
+
+use super::{CompletionQueue, Device, Hold, ProtectionDomain, SharedReceiveQueue, handle};
+use crate::endpoint::LID;
+use crate::engine::{Pair, Queues, Turn};
+use crate::error::{Error, Result};
+use crate::limits::{MAX_INLINE, MAX_PIECES, MAX_REQUESTS};
+
+/// What a queue pair is made with.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct QueuePairOptions<'a> {
+    /// Its type. An [`XrcDomain`](crate::XrcDomain) makes [`Service::XrcReceive`].
+    pub service: Service,
+    /// Where its sends complete.
+    pub sends: &'a CompletionQueue,
+    /// Where its receives complete.
+    pub receives: &'a CompletionQueue,
+    /// Where its receives come from, if not from a queue of its own.
+    pub shared: Option<&'a SharedReceiveQueue>,
+    /// The sizes of its queues.
+    pub capacity: Capacity,
+    /// Whether every send request is signalled.
+    pub signal_all: bool,
+    /// What its events carry.
+    pub tag: u64,
+}
+
+impl<'a> QueuePairOptions<'a> {
+    /// Queues of 128 requests with 4 pieces or 64 inline bytes each, which complete on one queue.
+    pub fn new(service: Service, completions: &'a CompletionQueue) -> Self {
+        let capacity =
+            Capacity { sends: 128, receives: 128, send_pieces: 4, receive_pieces: 4, inline: 64 };
+        Self {
+            service,
+            sends: completions,
+            receives: completions,
+            shared: None,
+            capacity,
+            signal_all: false,
+            tag: 0,
+        }
+    }
+}
+
+/// A queue pair. Dropping it discards its requests and its unpolled completions, and nothing touches
+/// their buffers afterwards.
+pub struct QueuePair {
+    pub(super) pair: Arc<Pair>,
+    pub(super) device: Device,
+    pub(super) _holds: Vec<Hold>,
+}
+
+handle!(QueuePair);
+
+impl ProtectionDomain {
+    /// Makes a queue pair in the reset state.
+    pub fn queue_pair(&self, options: &QueuePairOptions<'_>) -> Result<QueuePair> {
+        let QueuePairOptions { service, sends, receives, shared, mut capacity, signal_all, tag } =
+            *options;
+        let (device, shared) = (self.device(), shared.map(|shared| &shared.0));
+        let others = [&sends.0.device, &receives.0.device]
+            .into_iter()
+            .chain(shared.map(|shared| &shared.device));
+        others.into_iter().try_for_each(|other| device.check_same(other))?;
+        if service == Service::XrcReceive
+            || shared.is_some_and(|shared| shared.receives.xrc.is_some())
+        {
+            return Err(Error::invalid("XRC receives go through an XRC domain's targets"));
+        }
+        if shared.is_some() || service == Service::XrcSend {
+            (capacity.receives, capacity.receive_pieces) = (0, 0);
+        }
+        if capacity.sends.max(capacity.receives) > MAX_REQUESTS
+            || capacity.send_pieces.max(capacity.receive_pieces) > MAX_PIECES
+            || capacity.inline > MAX_INLINE
+        {
+            return Err(Error::invalid(
+                "a queue has at most 32,768 requests, of 32 pieces or 1,024 inline bytes",
+            ));
+        }
+        let (domain, shared_receives) = (self.0.id, shared.is_some());
+        let config =
+            Config { service, number: 0, lid: LID, domain, capacity, signal_all, shared_receives };
+        let queues = Queues {
+            sends: Some(sends.0.completions.clone()),
+            receives: Some(receives.0.completions.clone()),
+            shared: shared.map(|shared| shared.receives.clone()),
+            xrc_domain: 0,
+        };
+        let mut holds: Vec<Hold> = vec![self.0.clone(), sends.0.clone(), receives.0.clone()];
+        holds.extend(shared.map(|shared| shared.clone() as Hold));
+        let pair = Pair::create(&device.endpoint, config, queues, device.reporter(tag))?;
+        Ok(QueuePair { pair, device: device.clone(), _holds: holds })
+    }
+}
+
+impl QueuePair {
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        self.pair.number()
+    }
+
+    /// The sizes of its queues.
+    pub fn capacity(&self) -> Capacity {
+        self.pair.machine.config().capacity
+    }
+
+    /// Its attributes now.
+    pub fn query(&self) -> Result<Attributes> {
+        let endpoint = &self.device.endpoint;
+        endpoint.check()?;
+        if self.pair.service() == Service::XrcReceive {
+            let target = endpoint.xrc_target(self.number());
+            return Ok(target
+                .ok_or(Error::invalid("the target's own process has ended it"))?
+                .machine
+                .query());
+        }
+        Ok(self.pair.machine.query())
+    }
+
+    /// Sets the attributes that `mask` selects, all or none.
+    pub fn modify(&self, attributes: &Attributes, mask: Mask) -> Result<()> {
+        let endpoint = &self.device.endpoint;
+        endpoint.check()?;
+        if self.pair.is_stand_in(endpoint) {
+            return Err(Refusal::Unsupported("modifying another process's XRC target").into());
+        }
+        self.pair.modify(endpoint, attributes, mask)
+    }
+
+    /// Takes a new connected queue pair to the ready-to-send state, with every remote right, sequence
+    /// numbers from zero and patient retries. The peer must do the same.
+    pub fn connect(&self, lid: u16, peer_qp: u32) -> Result<()> {
+        let mut to = Attributes::default();
+        (to.port, to.access, to.address, to.peer_qp) =
+            (1, Access::REMOTE, Address::to(lid), peer_qp);
+        (to.max_reads, to.max_peer_reads) = (MAX_READS, MAX_READS);
+        (to.timeout, to.retries, to.rnr_retries, to.rnr_timer) = (14, 7, 7, 7);
+        let reliable = |mask| if self.pair.service().is_reliable() { mask } else { Mask::empty() };
+        let path = Mask::ADDRESS | Mask::MTU | Mask::PEER_QP | Mask::RECEIVE_PSN;
+        let retries = Mask::TIMEOUT | Mask::RETRIES | Mask::RNR_RETRIES | Mask::MAX_READS;
+        self.start(
+            to,
+            [
+                Mask::ACCESS,
+                path | reliable(Mask::MAX_PEER_READS | Mask::RNR_TIMER),
+                reliable(retries),
+            ],
+        )
+    }
+
+    /// Takes a new datagram queue pair to the ready-to-send state, with the key that senders must give.
+    pub fn listen(&self, qkey: u32) -> Result<()> {
+        let mut to = Attributes::default();
+        (to.port, to.qkey) = (1, qkey);
+        self.start(to, [Mask::QKEY, Mask::empty(), Mask::empty()])
+    }
+
+    fn start(&self, mut to: Attributes, [init, rtr, rts]: [Mask; 3]) -> Result<()> {
+        let steps = [
+            (State::Init, init | Mask::PKEY_INDEX | Mask::PORT),
+            (State::Rtr, rtr),
+            (State::Rts, rts | Mask::SEND_PSN),
+        ];
+        steps.into_iter().try_for_each(|(state, mask)| {
+            to.state = state;
+            self.modify(&to, mask | Mask::STATE)
+        })
+    }
+
+    /// Queues a send request.
+    #[inline]
+    pub fn post_send(&self, request: &SendRequest<'_>) -> Result<()> {
+        let endpoint = &**self.device.endpoint;
+        endpoint.check()?;
+        let posted = self.pair.machine.post_send(&Turn::new(endpoint, &self.pair), request);
+        endpoint.send_backlog();
+        Ok(posted?)
+    }
+
+    /// Queues all of the send requests or none, with no other thread's in between.
+    pub fn post_batch<'a>(
+        &self,
+        requests: impl Iterator<Item = SendRequest<'a>> + Clone,
+    ) -> Result<()> {
+        let endpoint = &**self.device.endpoint;
+        endpoint.check()?;
+        let posted = self.pair.machine.post_batch(&Turn::new(endpoint, &self.pair), requests);
+        endpoint.send_backlog();
+        Ok(posted?)
+    }
+
+    /// Queues a receive.
+    #[inline]
+    pub fn post_receive(&self, id: u64, list: &[Sge]) -> Result<()> {
+        let endpoint = &**self.device.endpoint;
+        endpoint.check()?;
+        Ok(self.pair.machine.post_receive(&Turn::new(endpoint, &self.pair), id, list)?)
+    }
+
+    /// Has a datagram queue pair receive what is sent to a multicast group. Joining twice is joining once.
+    pub fn join(&self, group: Gid) -> Result<()> {
+        self.device.endpoint.check()?;
+        self.device.endpoint.join_group(&self.pair, group)
+    }
+
+    /// The reverse of [`QueuePair::join`].
+    pub fn leave(&self, group: Gid) -> Result<()> {
+        self.device.endpoint.check()?;
+        let left = self.device.endpoint.leave(&self.pair, |gid| gid == group);
+        if left { Ok(()) } else { Err(Error::invalid("the queue pair is not in that group")) }
+    }
+
+    /// Whether it is in a multicast group. Dropping it leaves them all.
+    pub fn is_in_use(&self) -> bool {
+        !self.device.is_inherited() && self.device.endpoint.is_in_group(&self.pair)
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let endpoint = &self.device.endpoint;
+        let mine = endpoint.check().is_ok() && !self.pair.is_stand_in(endpoint);
+        if mine && self.pair.handles.fetch_sub(1, Ordering::AcqRel) == 1 {
+            self.pair.destroy(endpoint);
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! One process's attachment to a fabric, and the progress that it makes.
+//!
+//! Locks are taken in this order: an inbound link; the connection manager, or the table of multicast
+//! groups; a queue pair's; a shared receive queue; an outbound link; a key; a completion queue. The
+//! other tables and the timers come last.
+
+mod numbers;
+mod peers;
+mod poll;
+mod receive;
+mod send;
+mod thread;
+mod timers;
+mod upkeep;
+
+use std::ops::Deref;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+use cordage_ring::fork::Generation;
+use cordage_ring::{Bell, Lease, Lifeline, Ringer, Segment};
+use cordage_transport::Gid;
+use rustix::event::epoll;
+
+pub(crate) use self::numbers::Numbers;
+pub(crate) use self::receive::Pace;
+pub(crate) use self::timers::Task;
+use self::{peers::Peers, receive::Readers, timers::Timers};
+use crate::bitmap::Bitmap;
+use crate::engine::{multicast::Groups, xrc::Xrc};
+use crate::error::{Error, Result};
+use crate::management::Manager;
+use crate::memory::{fault, keys::Keys};
+use crate::options::Options;
+use crate::shared::inbox::Inbox;
+use crate::shared::names::{Holding, Name, Ticket, Unclaimed};
+use crate::shared::{EndpointId, Fabric, Files};
+
+/// The local identifier of the host that an embedded fabric is on.
+pub(crate) const LID: u16 = 1;
+/// The port's GUID: a locally administered prefix, and the LID.
+pub(crate) const GUID: u64 = 0x02c0_daff_fe00_0000 | LID as u64;
+pub(crate) const GID: Gid = Gid((0xfe80 << 112 | GUID as u128).to_be_bytes());
+
+pub(crate) struct Endpoint {
+    pub(crate) id: EndpointId,
+    pub(crate) fabric: Fabric,
+    pub(crate) inbox: Arc<Segment<Inbox>>,
+    pub(crate) generation: Generation,
+    pub(crate) keys: Keys,
+    pub(crate) numbers: Numbers,
+    pub(crate) groups: Groups,
+    pub(crate) xrc: Xrc,
+    pub(crate) manager: OnceLock<Arc<dyn Manager>>,
+    /// What a peer reads to check that it has the right process; `None` if shortcuts are off.
+    pub(crate) cookie: Option<Box<u64>>,
+    last_domain: AtomicU32,
+
+    peers: Peers,
+    readers: Readers,
+    /// The slots of the peers for which something is waiting to be sent.
+    backlog: Bitmap,
+    timers: Timers,
+    /// When the progress thread is next to look after the links; zero for never.
+    upkeep_due: AtomicU64,
+
+    lease: Lease,
+    /// How many more empty polls it takes to earn the lease, after a completion queue was armed.
+    probation: AtomicU32,
+    idle: poll::Idle,
+    bell: Bell,
+    ringer: Ringer,
+    /// An epoll set of the peers' lifelines.
+    lifelines: OwnedFd,
+    /// A peer's pulse has been seen to have stopped.
+    mourning: AtomicBool,
+    stopping: AtomicBool,
+    _lifeline: Lifeline,
+}
+
+/// Keeps an endpoint on its fabric, and its progress thread running.
+pub(crate) struct Attachment {
+    endpoint: Arc<Endpoint>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Attachment {
+    pub(crate) fn new(options: &Options) -> Result<Self> {
+        let fabric = Fabric::open(options)?;
+        fault::install()?;
+        let lifelines = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let mut cookie = [0; 8];
+        rustix::rand::getrandom(&mut cookie, rustix::rand::GetRandomFlags::empty())?;
+        let Files { id, lifeline, bell, inbox } = fabric.create_endpoint()?;
+        let endpoint = Arc::new(Endpoint {
+            id,
+            fabric,
+            inbox: Arc::new(inbox),
+            generation: Generation::current(),
+            keys: Keys::new(),
+            numbers: Numbers::new(),
+            groups: Groups::default(),
+            xrc: Xrc::default(),
+            manager: OnceLock::new(),
+            cookie: options.shortcuts.then(|| Box::new(u64::from_ne_bytes(cookie))),
+            last_domain: 0.into(),
+            peers: Peers::new(),
+            readers: Readers::new(),
+            backlog: Bitmap::default(),
+            timers: Timers::default(),
+            upkeep_due: 0.into(),
+            lease: Lease::default(),
+            probation: 0.into(),
+            idle: poll::Idle::default(),
+            bell,
+            ringer: Ringer::default(),
+            lifelines,
+            mourning: false.into(),
+            stopping: false.into(),
+            _lifeline: lifeline,
+        });
+        let mut attachment = Self { endpoint, thread: None };
+        attachment.introduce();
+        attachment.thread = Some(thread::spawn(attachment.endpoint.clone())?);
+        attachment.inbox.seal();
+        Ok(attachment)
+    }
+
+    /// The endpoint, for something that must not keep it attached.
+    #[allow(dead_code)]
+    pub(crate) fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+}
+
+impl Deref for Attachment {
+    type Target = Endpoint;
+
+    #[inline]
+    fn deref(&self) -> &Endpoint {
+        &self.endpoint
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        if self.generation.is_inherited() {
+            // The thread is the parent's. Its reference keeps the endpoint from ever being dropped here.
+            return std::mem::forget(self.thread.take());
+        }
+        self.linger();
+        self.stopping.store(true, Ordering::SeqCst);
+        self.bell.ring();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+        self.fabric.remove(self.id);
+    }
+}
+
+impl Endpoint {
+    fn introduce(&self) {
+        let head = &self.inbox.head;
+        head.pid.store(std::process::id(), Ordering::Relaxed);
+        let mut name = [0; 16];
+        let comm = std::fs::read("/proc/self/comm").unwrap_or_default();
+        name.iter_mut().zip(comm.trim_ascii_end()).for_each(|(to, from)| *to = *from);
+        let name = u128::from_le_bytes(name);
+        head.name[0].store(name as u64, Ordering::Relaxed);
+        head.name[1].store((name >> 64) as u64, Ordering::Relaxed);
+        if let Some(cookie) = &self.cookie {
+            head.cookie.store(**cookie, Ordering::Relaxed);
+            head.cookie_address.store(&raw const **cookie as u64, Ordering::Relaxed);
+        }
+    }
+
+    /// Refuses a forked child, which has neither the rings nor the progress thread.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.generation.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
+    }
+
+    pub(crate) fn new_domain(&self) -> u32 {
+        self.last_domain.fetch_add(1, Ordering::Relaxed).wrapping_add(1)
+    }
+
+    /// Publishes a name on the fabric, unless `conflicts` is true of one that a live endpoint holds.
+    /// It stands until it is withdrawn or this endpoint ends.
+    pub(crate) fn publish(
+        &self,
+        name: &Name,
+        conflicts: impl Fn(&Holding) -> bool,
+    ) -> Result<Ticket, Unclaimed> {
+        self.inbox.head.has_names.store(1, Ordering::SeqCst);
+        let rival = |other: &Holding| conflicts(other) && self.is_alive(other.holder);
+        self.fabric.directory.names.publish(self.id, name, rival)
+    }
+
+    /// Has the progress thread look for work, unless somebody is looking anyway.
+    #[inline]
+    fn wake_if_napping(&self) {
+        if self.ringer.must_ring(&self.inbox.head.attention) {
+            self.bell.ring();
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! An endpoint's queue pair numbers, and the queue pairs that have them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cordage_transport::Lock;
+
+use super::Endpoint;
+use crate::engine::Pair;
+use crate::error::{Error, Result};
+use crate::limits::MAX_QUEUE_PAIRS;
+use crate::shared::directory::BLOCK;
+use crate::table::Table;
+
+/// A freed number rests until this many others have been freed, so that its late frames are long gone.
+const RESTING: usize = 512;
+/// Records are given memory this many at a time.
+const RECORD_BATCH: usize = 32;
+const _: () = assert!((BLOCK as usize).is_multiple_of(RECORD_BATCH));
+
+#[derive(Default)]
+struct Allocator {
+    used: usize,
+    free: VecDeque<usize>,
+}
+
+pub(crate) struct Numbers {
+    allocator: Lock<Allocator>,
+    /// By the index of their records.
+    pairs: Table<Lock<Option<Arc<Pair>>>>,
+}
+
+impl Numbers {
+    pub(super) fn new() -> Self {
+        Self { allocator: Lock::default(), pairs: Table::new(MAX_QUEUE_PAIRS as usize) }
+    }
+
+    pub(crate) fn set(&self, index: usize, pair: Option<Arc<Pair>>) {
+        *self.pairs.slot(index).lock() = pair;
+    }
+
+    pub(crate) fn release(&self, index: usize) {
+        self.set(index, None);
+        self.allocator.lock().free.push_back(index);
+    }
+}
+
+impl Endpoint {
+    /// An unused number, and the index of its record.
+    pub(crate) fn new_number(&self) -> Result<(u32, usize)> {
+        let mut allocator = self.numbers.allocator.lock();
+        let index = if allocator.free.len() < RESTING && allocator.used < MAX_QUEUE_PAIRS as usize {
+            self.prepare_record(allocator.used)?;
+            allocator.used += 1;
+            allocator.used - 1
+        } else {
+            allocator.free.pop_front().ok_or(Error::full("the table of queue pairs"))?
+        };
+        let block = self.inbox.head.blocks[index / BLOCK as usize].load(Ordering::Relaxed);
+        Ok((block.wrapping_mul(BLOCK) + index as u32 % BLOCK, index))
+    }
+
+    fn prepare_record(&self, index: usize) -> Result<()> {
+        let head = &self.inbox.head;
+        if index.is_multiple_of(RECORD_BATCH) {
+            self.fabric.reserve(
+                self.id,
+                &self.inbox,
+                &self.inbox.records[index..][..RECORD_BATCH],
+            )?;
+        }
+        if index.is_multiple_of(BLOCK as usize) {
+            let block = self.fabric.directory.claim_block(self.id);
+            let block = block.ok_or(Error::full("the fabric's queue pair numbers"))?;
+            head.blocks[index / BLOCK as usize].store(block, Ordering::Release);
+        }
+        head.record_count.store(index as u32 + 1, Ordering::Release);
+        Ok(())
+    }
+
+    /// The queue pair with this number, be it this endpoint's or its stand-in for another's.
+    pub(crate) fn pair(&self, number: u32) -> Option<Arc<Pair>> {
+        match self.inbox.record_index(number) {
+            Some(index) => self.numbers.pairs.get(index)?.lock().clone(),
+            None => self.xrc.stand_in(number),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Progress inside the application's own calls.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
+
+use super::{Endpoint, Pace};
+use crate::clock;
+use crate::engine::Turn;
+
+/// The empty polls that show that an application which armed a queue is not going to block after all.
+const PROBATION: u32 = 64;
+/// The empty polls between two yields of the core, and the same when the last yield let another run.
+const YIELD_EVERY: u32 = 256;
+const YIELD_EVERY_CROWDED: u32 = 8;
+/// A yield that takes this long has let another thread run.
+const CROWDED: Duration = Duration::from_micros(2);
+/// How long a polling application waits for an answer before it looks into why there is none.
+const PATIENCE: Duration = Duration::from_micros(20);
+/// How long a peer whose lease proved stale counts as passive: until that lease must have lapsed.
+const DISTRUST: Duration = super::thread::LEASE.saturating_mul(3);
+
+/// The present run of empty polls. Threads may lose each other's updates, which costs nothing.
+#[derive(Default)]
+pub(super) struct Idle {
+    polls: AtomicU32,
+    crowded: AtomicBool,
+    /// When the run was first noticed, or zero, and how often its cause has been looked into.
+    since: AtomicU64,
+    chases: AtomicU32,
+    rounds: AtomicU32,
+}
+
+impl Endpoint {
+    /// Receives and sends what it can without waiting. Returns whether there was anything.
+    #[inline]
+    pub(crate) fn poll(&self) -> bool {
+        let received = self.receive(Pace::Poll).frames > 0;
+        self.send_backlog() || received
+    }
+
+    /// The same, until a process that is talking to itself has fallen quiet.
+    pub(crate) fn settle(&self) {
+        for _ in 0..16 {
+            let received = self.receive(Pace::Thorough).frames > 0;
+            if !(self.send_backlog() || received) {
+                return;
+            }
+        }
+    }
+
+    /// Notes that the application's poll has found traffic.
+    #[inline]
+    pub(crate) fn note_busy(&self) {
+        if self.probation.load(Ordering::Relaxed) == 0 {
+            self.lease.renew();
+        }
+        self.idle.polls.store(0, Ordering::Relaxed);
+        self.idle.since.store(0, Ordering::Relaxed);
+    }
+
+    /// Notes that it has found nothing.
+    #[inline]
+    pub(crate) fn note_idle(&self) {
+        match self.probation.load(Ordering::Relaxed) {
+            0 => self.lease.renew(),
+            left => self.probation.store(left - 1, Ordering::Relaxed),
+        }
+        let polls = self.idle.polls.load(Ordering::Relaxed) + 1;
+        self.idle.polls.store(polls, Ordering::Relaxed);
+        let crowded = self.idle.crowded.load(Ordering::Relaxed);
+        if polls >= if crowded { YIELD_EVERY_CROWDED } else { YIELD_EVERY } {
+            self.pass_time();
+        }
+    }
+
+    #[cold]
+    fn pass_time(&self) {
+        let idle = &self.idle;
+        idle.polls.store(0, Ordering::Relaxed);
+        let now = clock::now();
+        if self.next_timer().is_some_and(|time| time <= now) {
+            self.receive(Pace::Thorough);
+            self.run_timers(now);
+        }
+        match idle.since.load(Ordering::Relaxed) {
+            0 => {
+                idle.since.store(clock::nanos(now), Ordering::Relaxed);
+                idle.chases.store(0, Ordering::Relaxed);
+            }
+            since => {
+                let chases = idle.chases.load(Ordering::Relaxed);
+                if now >= Duration::from_nanos(since) + PATIENCE * 4u32.saturating_pow(chases) {
+                    idle.chases.store(chases + 1, Ordering::Relaxed);
+                    self.chase(now);
+                }
+            }
+        }
+        self.send_backlog();
+        let before = clock::now();
+        std::thread::yield_now();
+        idle.crowded.store(clock::now() > before + CROWDED, Ordering::Relaxed);
+    }
+
+    /// Deals with peers whose application took the lease and then turned to other things.
+    fn chase(&self, now: Duration) {
+        let round = self.idle.rounds.fetch_add(1, Ordering::Relaxed) as usize;
+        for pair in self.watched(round).into_iter().filter_map(|number| self.pair(number)) {
+            pair.machine.chase(&Turn::new(self, &pair), |route| {
+                let Some(peer) = route.peer().filter(|peer| peer.is_attended()) else { return };
+                peer.passive_until.store(clock::nanos(now + DISTRUST), Ordering::Relaxed);
+                peer.nudge();
+            });
+        }
+    }
+
+    /// Hands progress back to the thread, because the application is about to block.
+    pub(crate) fn end_lease(&self) {
+        self.probation.store(PROBATION, Ordering::Relaxed);
+        self.lease.end(&self.inbox.head.attention);
+        self.receive(Pace::Thorough);
+        self.send_backlog();
+    }
+}

@@ -1,0 +1,292 @@
+//! Reading the inbound links, and timing the acknowledgements.
+//!
+//! A frame is never left in its ring: its queue pair accepts it, or drops it and says so.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use cordage_ring::Bytes;
+use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP, Op};
+use cordage_transport::{Counter, Host, Lock, Owed, Service};
+
+use super::{Endpoint, LID};
+use crate::bitmap::ones;
+use crate::engine::{Pair, Turn};
+use crate::link::inbound::{Arrival, Inbound, Step};
+use crate::management::DATAGRAM_LEN;
+use crate::shared::EndpointId;
+use crate::shared::inbox::{self, DEDICATED, LANE_BYTES, LANES};
+use crate::table::Table;
+
+/// The frames that a poll reads from one dedicated ring before it returns to the application.
+const POLL_BATCH: u32 = 16;
+/// The frames read from one link in any other case: all that a lane holds.
+const FULL_BATCH: u32 = 2 * LANE_BYTES as u32 / 64;
+/// A frame with much payload counts as this many.
+const BULK_WEIGHT: u32 = 8;
+/// An acknowledgement that nobody waits for is sent after this many polls of an empty link.
+const PATIENCE: u32 = 64;
+
+/// How thoroughly to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pace {
+    /// For an application that will be back: skip what another thread is reading, and return soon.
+    Poll,
+    /// For a thread that may sleep next: leave no frame unread and no acknowledgement unsent, or
+    /// else ring the doorbell.
+    Thorough,
+}
+
+/// What was read.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Found {
+    pub(crate) frames: u32,
+    /// Some of it is the kind of work that goes on without the application: one-sided, or bulk.
+    pub(crate) unattended: bool,
+}
+
+/// The queue pair that a link's last frame was for, and what it owes.
+#[derive(Default)]
+struct Recipient {
+    pair: Option<Arc<Pair>>,
+    owed: Owed,
+}
+
+struct Reader {
+    link: Inbound,
+    recipient: Recipient,
+    /// How many times in a row the link has been found empty.
+    empty: u32,
+}
+
+pub(super) struct Readers {
+    by_lane: Table<Lock<Option<Reader>>>,
+    /// The dedicated rings in use, and the lane of each. They are looked at on every poll.
+    active: AtomicU32,
+    lane_of: [AtomicU32; DEDICATED],
+}
+
+impl Readers {
+    pub(super) fn new() -> Self {
+        Self { by_lane: Table::new(LANES), active: 0.into(), lane_of: Default::default() }
+    }
+}
+
+impl Recipient {
+    #[inline]
+    fn acknowledge(&mut self, endpoint: &Endpoint) {
+        if std::mem::take(&mut self.owed) != Owed::Nothing
+            && let Some(pair) = &self.pair
+        {
+            pair.machine.acknowledge(&Turn::new(endpoint, pair));
+        }
+    }
+
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        endpoint: &Endpoint,
+        source: EndpointId,
+        header: &Header,
+        payload: Bytes<'_>,
+    ) {
+        let same = |pair: &Arc<Pair>| pair.number() == header.qp && !pair.is_destroyed();
+        if !self.pair.as_ref().is_some_and(same) || header.service() == Service::XrcSend as u8 {
+            self.acknowledge(endpoint);
+            if header.qp == MULTICAST_QP {
+                return endpoint.deliver_to_group(header, payload);
+            }
+            self.pair = endpoint.recipient(header);
+        }
+        let Some(pair) = &self.pair else { return };
+        let turn = Turn::new(endpoint, pair);
+        if header.lid == LID && pair.hears(endpoint, source) {
+            self.owed = self.owed.max(pair.machine.receive(&turn, header, payload));
+        } else {
+            turn.count(Counter::Drops, 1);
+        }
+    }
+}
+
+impl Endpoint {
+    #[inline(never)]
+    fn recipient(&self, header: &Header) -> Option<Arc<Pair>> {
+        match header.service() == Service::XrcSend as u8 {
+            true => self.xrc_target(header.qp),
+            false => self.pair(header.qp),
+        }
+    }
+
+    /// Reads the links that have something to read.
+    #[inline]
+    pub(crate) fn receive(&self, pace: Pace) -> Found {
+        let mut found = Found::default();
+        for slot in ones(self.readers.active.load(Ordering::Acquire)) {
+            self.read_link(
+                self.readers.lane_of[slot].load(Ordering::Relaxed) as usize,
+                pace,
+                false,
+                &mut found,
+            );
+        }
+        let marks = &self.inbox.head.marks;
+        if !marks.is_empty() {
+            marks.take(|lane| self.read_link(lane, pace, true, &mut found));
+        }
+        found
+    }
+
+    fn read_link(&self, lane: usize, pace: Pace, marked: bool, found: &mut Found) {
+        let slot = self.readers.by_lane.slot(lane);
+        let reader = if pace == Pace::Poll { slot.try_lock() } else { Some(slot.lock()) };
+        let unfinished = match reader.map(|reader| self.open_reader(reader, lane)) {
+            Some(mut reader) => {
+                reader.as_mut().is_some_and(|reader| self.read(reader, lane, pace, marked, found))
+            }
+            None => marked,
+        };
+        if unfinished {
+            self.inbox.head.marks.add(lane);
+            self.wake_if_napping();
+        }
+    }
+
+    #[inline]
+    fn open_reader<G: std::ops::DerefMut<Target = Option<Reader>>>(
+        &self,
+        mut reader: G,
+        lane: usize,
+    ) -> G {
+        if reader.is_none() {
+            *reader = self.meet_sender(lane);
+        }
+        reader
+    }
+
+    #[cold]
+    fn meet_sender(&self, lane: usize) -> Option<Reader> {
+        let source = EndpointId::new(self.inbox.head.lane_owners[lane].load(Ordering::Acquire))?;
+        let peer = self.peer(source);
+        if let Ok(None) = peer {
+            self.mourn();
+        }
+        let link = Inbound::new(
+            source,
+            peer.ok().flatten(),
+            inbox::lane_ring(&self.inbox, lane).consumer(),
+        );
+        Some(Reader { link, recipient: Recipient::default(), empty: 0 })
+    }
+
+    /// Reads a batch. True if more may be left that no later poll would come across by itself.
+    #[inline(always)]
+    fn read(
+        &self,
+        reader: &mut Reader,
+        lane: usize,
+        pace: Pace,
+        marked: bool,
+        found: &mut Found,
+    ) -> bool {
+        let Reader { link, recipient, empty } = reader;
+        if recipient.owed == Owed::Soon {
+            recipient.acknowledge(self);
+        }
+        // The first frame after a pause is likely to be alone, and to be waited for. Looking for a
+        // second would cost a cache miss.
+        let polled = pace == Pace::Poll && !marked;
+        let mut budget = match *empty {
+            _ if !polled => FULL_BATCH,
+            0 => POLL_BATCH,
+            _ => 1,
+        };
+        let (source, mut frames, mut bulk) = (link.source, 0, false);
+        while budget > 0 {
+            let step = link.step(&self.inbox, |arrival| match arrival {
+                Arrival::Frame(header, payload) => {
+                    recipient.deliver(self, source, &header, payload);
+                    bulk = payload.len() > BASE_PAYLOAD;
+                    found.unattended |=
+                        bulk || header.op().is_some_and(|op| op != Op::Send && op.is_request());
+                }
+                Arrival::Management(bytes) => self.deliver_datagram(source, bytes),
+            });
+            match step {
+                Step::Empty => break,
+                Step::Delivered => frames += 1,
+                Step::Promoted(slot) => self.watch_dedicated(slot, lane),
+                Step::Demoted(slot) => self.free_dedicated(slot),
+            }
+            budget = budget.saturating_sub(if bulk { BULK_WEIGHT } else { 1 });
+            if bulk {
+                link.wake_sender();
+                if recipient.owed == Owed::Soon {
+                    recipient.acknowledge(self);
+                }
+            }
+        }
+        link.wake_sender();
+        found.frames += frames;
+        *empty = if frames == 0 { empty.saturating_add(1) } else { 0 };
+
+        if recipient.owed != Owed::Nothing {
+            // It can wait for a reply to carry it while both sides poll: our progress thread sends it
+            // if the lease lapses, and the peer fetches it if that takes too long.
+            let can_wait =
+                polled && link.dedicated().is_some() && self.inbox.head.attention.is_attended();
+            let may_wait = match recipient.owed {
+                Owed::Soon => {
+                    frames == 1 && link.peer.as_ref().is_some_and(|peer| peer.is_attended())
+                }
+                _ => *empty < PATIENCE,
+            };
+            if !(can_wait && may_wait) {
+                recipient.acknowledge(self);
+            }
+        }
+        budget == 0 && !(polled && link.dedicated().is_some())
+    }
+
+    #[cold]
+    fn deliver_datagram(&self, source: EndpointId, bytes: Bytes<'_>) {
+        if let (Some(manager), Some((datagram, _))) =
+            (self.manager.get(), bytes.take::<[u8; DATAGRAM_LEN]>())
+        {
+            manager.datagram(self, source, &datagram);
+        }
+    }
+
+    #[cold]
+    fn watch_dedicated(&self, slot: usize, lane: usize) {
+        self.readers.lane_of[slot].store(lane as u32, Ordering::Relaxed);
+        self.readers.active.fetch_or(1 << slot, Ordering::SeqCst);
+        // A thread that went to sleep a moment ago did not know of this ring.
+        self.wake_if_napping();
+    }
+
+    #[cold]
+    fn free_dedicated(&self, slot: usize) {
+        self.readers.active.fetch_and(!(1 << slot), Ordering::SeqCst);
+        self.fabric.discard(self.id, &self.inbox, &self.inbox.dedicated[slot].0);
+        self.inbox.head.dedicated_controls[slot].reset();
+        self.inbox.head.dedicated_owners[slot].store(0, Ordering::Release);
+    }
+
+    /// Reads what is left from a sender that has ended, and frees its rings.
+    pub(super) fn close_lane(&self, lane: usize, source: EndpointId) {
+        let mut slot = self.readers.by_lane.slot(lane).lock();
+        if let Some(mut reader) = slot.take() {
+            while self.read(&mut reader, lane, Pace::Thorough, true, &mut Found::default()) {}
+            self.inbox.lanes[lane].control.reset();
+        }
+        let head = &self.inbox.head;
+        for (index, owner) in head.dedicated_owners.iter().enumerate() {
+            if owner.load(Ordering::Acquire) == source.get() {
+                self.free_dedicated(index);
+            }
+        }
+        self.fabric.discard(self.id, &self.inbox, &self.inbox.lanes[lane].data);
+        head.copying[lane].store(0, Ordering::Release);
+        head.lane_owners[lane].store(0, Ordering::Release);
+    }
+}

@@ -1,0 +1,140 @@
+//! The progress thread, which covers for an application that is not calling.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
+
+use cordage_ring::Renewal;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{Endpoint, Pace};
+use crate::clock;
+use crate::error::Result;
+use crate::memory::fault;
+
+/// How long after its last poll an application is still left to make progress by itself.
+pub(super) const LEASE: Duration = Duration::from_millis(1);
+/// How long the thread waits awake for more one-sided or bulk work: about two wake-ups.
+const SPIN: Duration = Duration::from_micros(50);
+/// After this many spins in a row that were in vain, it tries one time in two to that power.
+const MAX_MISSES: u32 = 8;
+const STACK: usize = 512 << 10;
+
+pub(super) fn spawn(endpoint: Arc<Endpoint>) -> Result<JoinHandle<()>> {
+    let (report, started) = mpsc::sync_channel(1);
+    let run = move || {
+        let live = || {
+            let _ = report.send(Ok(()));
+            let mut progress = Progress::default();
+            // A bug in one turn must not end the endpoint behind the application's back.
+            while !endpoint.stopping.load(Ordering::SeqCst) {
+                let _ = catch_unwind(AssertUnwindSafe(|| progress.turn(&endpoint)));
+            }
+        };
+        if let Err(error) = endpoint.inbox.head.pulse.hold(live) {
+            let _ = report.send(Err(error));
+        }
+    };
+    let builder = Builder::new().name("cordage".into()).stack_size(STACK);
+    let thread = fault::with_signals_blocked(|| builder.spawn(run))?;
+    started.recv().map_err(std::io::Error::other)??;
+    Ok(thread)
+}
+
+#[derive(Default)]
+struct Progress {
+    leased_until: Duration,
+    /// When the links' ages were last taken.
+    aged: Duration,
+    /// The doorbell was rung, or a lifeline has ended, during the last sleep.
+    rung: bool,
+    bereaved: bool,
+    /// The spins in a row that found nothing, and the chances to spin that are still to be let go.
+    misses: u32,
+    abstain: u32,
+}
+
+impl Progress {
+    fn turn(&mut self, endpoint: &Endpoint) {
+        let attention = &endpoint.inbox.head.attention;
+        let mut now = clock::now();
+        match endpoint.lease.review(attention) {
+            Renewal::Polled => self.leased_until = now + LEASE,
+            Renewal::Ended => self.leased_until = now,
+            Renewal::None => {}
+        }
+        if endpoint.mourning.swap(false, Ordering::SeqCst) | self.bereaved {
+            endpoint.bury_the_dead();
+            now = clock::now();
+        }
+        let upkeep = endpoint.upkeep(now, &mut self.aged);
+        let leased = now < self.leased_until;
+        let timer_due = endpoint.next_timer().is_some_and(|time| time <= now);
+        let mut busy = false;
+        if !leased || self.rung || timer_due {
+            let found = endpoint.receive(Pace::Thorough);
+            endpoint.run_timers(now);
+            let bulk = endpoint.send_backlog() || found.unattended;
+            busy = !leased && bulk && self.spin(endpoint);
+        }
+        if !leased && !busy {
+            attention.nap();
+            endpoint.receive(Pace::Thorough);
+            endpoint.send_backlog();
+        }
+        let limit = if busy { Some(now) } else { leased.then_some(self.leased_until) };
+        self.sleep(endpoint, endpoint.plan_sleep(limit.into_iter().chain(upkeep).min()));
+    }
+
+    /// Stays awake while work keeps coming, for at most a lease. True if it is still coming then.
+    ///
+    /// Beside an application that needs the core to produce the next request, spinning only delays it.
+    /// Such spins come up empty, and each makes the next rarer.
+    fn spin(&mut self, endpoint: &Endpoint) -> bool {
+        if self.abstain > 0 {
+            self.abstain -= 1;
+            return false;
+        }
+        let start = clock::now();
+        let mut last_work = start;
+        loop {
+            let received = endpoint.receive(Pace::Poll).unattended;
+            let worked = endpoint.send_backlog() || received;
+            let now = clock::now();
+            if worked {
+                (last_work, self.misses) = (now, 0);
+            }
+            if now >= last_work + SPIN {
+                if last_work == start {
+                    self.misses = MAX_MISSES.min(self.misses + 1);
+                    self.abstain = (1 << self.misses) - 1;
+                }
+                return false;
+            }
+            if now >= start + LEASE || endpoint.lease.is_renewed() {
+                return true;
+            }
+        }
+    }
+
+    fn sleep(&mut self, endpoint: &Endpoint, until: Option<Duration>) {
+        let timeout =
+            until.and_then(|until| Timespec::try_from(until.saturating_sub(clock::now())).ok());
+        let mut fds = [
+            PollFd::new(&endpoint.bell, PollFlags::IN),
+            PollFd::new(&endpoint.lifelines, PollFlags::IN),
+        ];
+        // An interruption, as by SIGCONT, is one more turn.
+        let _ = poll(&mut fds, timeout.as_ref());
+        if fds.iter().any(|fd| fd.revents().contains(PollFlags::NVAL)) {
+            // The program has closed descriptors that were not its own. Doorbells are lost for good.
+            std::thread::sleep(LEASE);
+        }
+        [self.rung, self.bereaved] = fds.map(|fd| fd.revents().contains(PollFlags::IN));
+        if self.rung {
+            endpoint.bell.silence();
+        }
+    }
+}

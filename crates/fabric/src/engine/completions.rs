@@ -1,0 +1,172 @@
+//! A completion queue's entries.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use cordage_transport::{Completion, Lock, Status};
+
+use super::{AsyncEvent, Reporter};
+use crate::clock;
+use crate::error::{Error, Result};
+
+/// A send queue's place among those that report here, and how many of its requests had finished.
+pub(crate) type Receipt = (u32, u32);
+/// The receipt of a receive.
+pub(crate) const NO_RECEIPT: Receipt = (u32::MAX, 0);
+
+/// Which completion raises an event.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Armed {
+    #[default]
+    No,
+    Solicited,
+    Any,
+}
+
+#[derive(Debug, Default)]
+struct Entries {
+    queue: VecDeque<(Completion, Receipt)>,
+    capacity: usize,
+    armed: Armed,
+    overrun: bool,
+    /// For each send queue, the count that tells it which of its requests have been reaped.
+    senders: Vec<Option<Arc<AtomicU32>>>,
+    vacant: Vec<u32>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Completions {
+    entries: Lock<Entries>,
+    /// The queue's length, so that finding it empty takes no lock.
+    len: AtomicU32,
+    timestamps: bool,
+    /// Whether a completion for a full queue takes the place of the oldest, and is no error.
+    overwrite: bool,
+    pub(crate) channel: Reporter<u64>,
+    pub(crate) events: Reporter<AsyncEvent>,
+}
+
+impl Completions {
+    pub(crate) fn new(
+        capacity: u32,
+        (timestamps, overwrite): (bool, bool),
+        channel: Reporter<u64>,
+        events: Reporter<AsyncEvent>,
+    ) -> Self {
+        // It grows to the depth in use, which keeps a large queue's working set small.
+        let queue = VecDeque::with_capacity(capacity.min(64) as usize);
+        let entries =
+            Lock::new(Entries { queue, capacity: capacity as usize, ..Entries::default() });
+        Self { entries, len: 0.into(), timestamps, overwrite, channel, events }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len.load(Ordering::Relaxed) as usize
+    }
+
+    pub(crate) fn capacity(&self) -> u32 {
+        self.entries.lock().capacity as u32
+    }
+
+    /// Appends a completion; false if the queue has overrun.
+    #[inline(always)]
+    pub(crate) fn push(
+        &self,
+        mut completion: Completion,
+        receipt: Receipt,
+        solicited: bool,
+    ) -> bool {
+        if self.timestamps {
+            completion.timestamp = clock::nanos(clock::now());
+        }
+        let mut entries = self.entries.lock();
+        if (entries.queue.len() >= entries.capacity || entries.overrun)
+            && !self.make_room(&mut entries)
+        {
+            return false;
+        }
+        entries.queue.push_back((completion, receipt));
+        self.len.store(entries.queue.len() as u32, Ordering::Relaxed);
+        let urgent = solicited || completion.status != Status::Success;
+        if entries.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
+            entries.armed = Armed::No;
+            drop(entries);
+            self.channel.report(|tag| tag);
+        }
+        true
+    }
+
+    #[cold]
+    fn make_room(&self, entries: &mut Entries) -> bool {
+        if self.overwrite {
+            entries.pop();
+        } else if !std::mem::replace(&mut entries.overrun, true) {
+            self.events.report(AsyncEvent::Overrun);
+        }
+        self.overwrite
+    }
+
+    /// Passes up to `max` completions to `each`, and returns how many.
+    #[inline]
+    pub(crate) fn pop(&self, max: usize, mut each: impl FnMut(&Completion)) -> usize {
+        if self.len() == 0 {
+            return 0;
+        }
+        let mut entries = self.entries.lock();
+        let count =
+            (0..max).map_while(|_| entries.pop()).map(|completion| each(&completion)).count();
+        self.len.store(entries.queue.len() as u32, Ordering::Relaxed);
+        count
+    }
+
+    pub(crate) fn arm(&self, armed: Armed) {
+        let mut entries = self.entries.lock();
+        entries.armed = entries.armed.max(armed);
+    }
+
+    pub(crate) fn resize(&self, wanted: u32, capacity: u32) -> Result<()> {
+        let mut entries = self.entries.lock();
+        if entries.queue.len() > wanted as usize {
+            return Err(Error::invalid("the queue holds more completions than the new size"));
+        }
+        entries.capacity = capacity as usize;
+        Ok(())
+    }
+
+    /// Gives a send queue its place in receipts.
+    pub(crate) fn add_sender(&self, reaped: Arc<AtomicU32>) -> u32 {
+        let mut entries = self.entries.lock();
+        let place = entries.vacant.pop().unwrap_or_else(|| {
+            entries.senders.push(None);
+            entries.senders.len() as u32 - 1
+        });
+        entries.senders[place as usize] = Some(reaped);
+        place
+    }
+
+    pub(crate) fn remove_sender(&self, place: u32) {
+        let mut entries = self.entries.lock();
+        entries.senders[place as usize] = None;
+        entries.vacant.push(place);
+    }
+
+    /// Discards a queue pair's completions, whose identifiers may be about to dangle.
+    pub(crate) fn purge(&self, qp: u32) {
+        let mut entries = self.entries.lock();
+        entries.queue.retain(|(completion, _)| completion.qp != qp);
+        self.len.store(entries.queue.len() as u32, Ordering::Relaxed);
+    }
+}
+
+impl Entries {
+    #[inline(always)]
+    fn pop(&mut self) -> Option<Completion> {
+        let (completion, (sender, finished)) = self.queue.pop_front()?;
+        if let Some(Some(reaped)) = self.senders.get(sender as usize) {
+            reaped.store(finished, Ordering::Relaxed);
+        }
+        Some(completion)
+    }
+}

@@ -1,0 +1,88 @@
+//! A machine's way to its peer.
+
+use std::sync::Arc;
+
+use cordage_transport::{Delivery, Destination, Service};
+
+use super::Pair;
+use super::shortcut::Streak;
+use crate::endpoint::{Endpoint, LID};
+use crate::link::peer::Peer;
+use crate::shared::EndpointId;
+
+#[derive(Default)]
+pub(crate) struct Route {
+    /// The last destination, and the endpoint that has it.
+    to: Option<(Destination, Arc<Peer>)>,
+    /// The connected peer's endpoint had ended before it was ever reached.
+    orphaned: bool,
+    /// How much had been written to the link at the last mark.
+    mark: u64,
+    pub(super) streak: Streak,
+    /// The members that have been given the multicast datagram now being sent.
+    pub(super) served: Vec<EndpointId>,
+}
+
+impl Route {
+    pub(crate) fn peer(&self) -> Option<&Peer> {
+        self.to.as_ref().map(|(_, peer)| &**peer)
+    }
+
+    /// The endpoint that frames for `to` go to; `None` if they are to be lost.
+    #[inline(always)]
+    pub(super) fn resolve(
+        &mut self,
+        endpoint: &Endpoint,
+        pair: &Pair,
+        to: Destination,
+    ) -> Option<&Peer> {
+        if !self.to.as_ref().is_some_and(|(last, peer)| *last == to && !peer.is_gone()) {
+            self.look_up(endpoint, pair, to)?;
+        }
+        self.peer()
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, endpoint: &Endpoint, pair: &Pair, to: Destination) -> Option<()> {
+        let id = owner(endpoint, pair, to)?;
+        let peer = match self.to.take() {
+            Some((_, peer)) if peer.id == id && !peer.is_gone() => Some(peer),
+            _ => endpoint.reach(id).ok()?,
+        };
+        self.orphaned = peer.is_none();
+        self.to = Some((to, peer?));
+        Some(())
+    }
+
+    pub(super) fn leads_to(&self, endpoint: &Endpoint, pair: &Pair, to: Destination) -> bool {
+        self.peer().map(|peer| peer.id) == owner(endpoint, pair, to)
+    }
+
+    pub(super) fn mark(&mut self) {
+        self.mark = self.peer().map_or(0, |peer| peer.outbound.lock().progress().0);
+    }
+
+    pub(super) fn delivery(&self, endpoint: &Endpoint) -> Delivery {
+        match self.peer() {
+            None if self.orphaned => Delivery::Gone,
+            None => Delivery::Over,
+            Some(peer) if peer.is_gone() => Delivery::Gone,
+            Some(peer) if peer.has_stopped() => {
+                endpoint.mourn();
+                Delivery::Pending
+            }
+            Some(peer) if peer.outbound.lock().progress().1 < self.mark => Delivery::Pending,
+            Some(_) => Delivery::Over,
+        }
+    }
+}
+
+fn owner(endpoint: &Endpoint, pair: &Pair, to: Destination) -> Option<EndpointId> {
+    let directory = &endpoint.fabric.directory;
+    match pair.service() {
+        _ if to.lid != LID => None,
+        Service::Ud => directory.owner(to.qp),
+        // A request for a queue that nobody has goes to the target's own process, which refuses it.
+        _ => directory.owner(to.srq).or_else(|| pair.pin(endpoint, to.qp)),
+    }
+}

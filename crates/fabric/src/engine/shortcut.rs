@@ -1,0 +1,215 @@
+//! WRITE and READ by `process_vm_writev` and `process_vm_readv`, for a target that is not polling.
+//!
+//! The initiator announces a copy in the target's inbox, and only then checks the target's published
+//! queue pair and key. The target revokes first, and then waits for announced copies. Whatever is in
+//! doubt goes by the link, which alone produces errors.
+
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use cordage_transport::{Access, Host, Remote, Service, Transfer};
+use rustix::process::Pid;
+
+use super::Turn;
+use super::route::Route;
+use crate::clock;
+use crate::endpoint::Endpoint;
+use crate::link::peer::Peer;
+use crate::memory::guarded;
+use crate::memory::keys::{self, Grant};
+use crate::shared::inbox::{Extra, Inbox};
+
+/// The longest copy. Beyond it, waking the target's thread costs less than the kernel's slower copy.
+const MAX_LEN: u32 = 256 << 10;
+/// Requests this close together, with no completion polled between them, are a stream.
+const BACK_TO_BACK: Duration = Duration::from_micros(2);
+/// A stream this long moves to the link, where the two copies overlap and need no system call.
+const STREAM: u8 = 3;
+/// Published keys are given memory this many at a time.
+const KEY_BATCH: usize = 128;
+
+/// The shortcuts that a requester has just taken.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Streak {
+    ended: u64,
+    reaped: u32,
+    len: u8,
+}
+
+/// Copies between `local` and the target's `remote`. A write's tail goes last, as a piece of its own.
+///
+/// # Safety
+/// Unless `write`, the device must be allowed to write `len` bytes at `local`.
+unsafe fn copy(process: Pid, local: *mut u8, remote: u64, len: usize, write: bool) -> bool {
+    let piece = |address: u64, iov_len| libc::iovec { iov_base: address as *mut _, iov_len };
+    let (here, pid) = (piece(local as u64, len), process.as_raw_nonzero().get());
+    let body = if write { len - guarded::tail_len(remote, len) } else { 0 };
+    let there = [piece(remote, body), piece(remote.wrapping_add(body as u64), len - body)];
+    let there = &there[usize::from(body == 0)..];
+    let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };
+    // SAFETY: the kernel checks both ranges, and the caller vouches for what is written here. The
+    // program's errno is put back.
+    unsafe {
+        let errno = *libc::__errno_location();
+        let copied = call(pid, &here, 1, there.as_ptr(), there.len() as _, 0);
+        *libc::__errno_location() = errno;
+        copied == len as isize
+    }
+}
+
+/// The peer's process, if it is the one that this PID names here, and its memory may be read.
+fn find_process(peer: &Peer) -> Option<Pid> {
+    let head = &peer.inbox.head;
+    let process = Pid::from_raw(i32::try_from(head.pid.load(Ordering::Relaxed)).ok()?)?;
+    let (address, mut cookie) = (head.cookie_address.load(Ordering::Relaxed), 0u64);
+    // SAFETY: the destination is a local of that size.
+    let read =
+        address != 0 && unsafe { copy(process, (&raw mut cookie).cast(), address, 8, false) };
+    (read && cookie == head.cookie.load(Ordering::Relaxed)).then_some(process)
+}
+
+fn published(inbox: &Inbox, key: u32) -> Option<Grant> {
+    let index = Some(keys::index(key))
+        .filter(|index| *index < inbox.head.key_count.load(Ordering::Acquire))?;
+    let entry = inbox
+        .keys
+        .get(index as usize)
+        .filter(|entry| key != 0 && entry.key.load(Ordering::Acquire) == key)?;
+    Some(Grant {
+        domain: entry.domain.load(Ordering::Relaxed),
+        access: Access::from_bits_truncate(entry.access.load(Ordering::Relaxed)),
+        start: entry.start.load(Ordering::Relaxed),
+        len: entry.len.load(Ordering::Relaxed),
+        address: entry.address.load(Ordering::Relaxed),
+    })
+}
+
+/// Shows a region to initiators, if there is room to.
+pub(crate) fn publish(endpoint: &Endpoint, key: u32, grant: &Grant) {
+    let (inbox, index) = (&endpoint.inbox, keys::index(key) as usize);
+    let wanted = endpoint.cookie.is_some()
+        && grant.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_READ);
+    let Some(entry) = inbox.keys.get(index).filter(|_| wanted) else { return };
+    let count = inbox.head.key_count.load(Ordering::Acquire) as usize;
+    if index >= count {
+        let end = (index + 1).next_multiple_of(KEY_BATCH);
+        if endpoint.fabric.reserve(endpoint.id, inbox, &inbox.keys[count..end]).is_err() {
+            return;
+        }
+        inbox.head.key_count.fetch_max(end as u32, Ordering::AcqRel);
+    }
+    entry.domain.store(grant.domain, Ordering::Relaxed);
+    entry.access.store(grant.access.bits(), Ordering::Relaxed);
+    entry.start.store(grant.start, Ordering::Relaxed);
+    entry.len.store(grant.len, Ordering::Relaxed);
+    entry.address.store(grant.address, Ordering::Relaxed);
+    entry.key.store(key, Ordering::Release);
+}
+
+/// Hides a region from initiators, and waits for those that are copying.
+pub(crate) fn revoke(endpoint: &Endpoint, key: u32) {
+    if published(&endpoint.inbox, key).is_some() {
+        endpoint.inbox.keys[keys::index(key) as usize].key.store(0, Ordering::Relaxed);
+        await_copies(endpoint, |_, through| through == key);
+    }
+}
+
+/// Waits for the copies that live initiators have announced through a queue pair and key that `affected`
+/// picks. Later ones see what the caller has just revoked.
+pub(super) fn await_copies(endpoint: &Endpoint, affected: impl Fn(u32, u32) -> bool) {
+    fence(Ordering::SeqCst);
+    for (lane, initiator) in endpoint.inbox.senders() {
+        let announcement = &endpoint.inbox.head.copying[lane];
+        for round in 0u32.. {
+            let word = announcement.load(Ordering::Acquire);
+            if word == 0 || !affected((word >> 32) as u32, word as u32) {
+                break;
+            }
+            if round < 64 {
+                std::thread::yield_now();
+                continue;
+            }
+            // The sleep comes after the look, so that a killed initiator's last system call can end.
+            let alive = endpoint.is_alive(initiator);
+            std::thread::sleep(Duration::from_millis(if alive { 1 } else { 10 }));
+            if !alive {
+                break;
+            }
+        }
+    }
+}
+
+impl Turn<'_> {
+    pub(super) fn take_shortcut(&self, route: &mut Route, transfer: &Transfer<'_>) -> bool {
+        let streak = route.streak;
+        let Some(peer) = route.resolve(self.endpoint, self.pair, transfer.to) else { return false };
+        let distrusted_until = peer.passive_until.load(Ordering::Relaxed);
+        let attended = peer.is_attended();
+        if attended && distrusted_until == 0 || transfer.len > MAX_LEN || transfer.list.len() > 1 {
+            return false;
+        }
+        let now = clock::nanos(clock::now());
+        if distrusted_until != 0 && now > distrusted_until {
+            peer.passive_until.store(0, Ordering::Relaxed);
+        }
+        let continues =
+            streak.reaped == self.reaped() && now < streak.ended + clock::nanos(BACK_TO_BACK);
+        let len = if continues { streak.len + 1 } else { 0 };
+        let copied = len < STREAM && self.announce(peer, transfer).is_some();
+        if copied {
+            route.streak = Streak { ended: clock::nanos(clock::now()), reaped: self.reaped(), len };
+            self.pair.record().count(Extra::Shortcuts as usize, 1);
+        }
+        copied
+    }
+
+    fn announce(&self, peer: &Peer, transfer: &Transfer<'_>) -> Option<()> {
+        let process = (*peer.process.get_or_init(|| find_process(peer)))?;
+        let announcement = &peer.inbox.head.copying[*peer.lane.get()?];
+        let word = u64::from(transfer.to.qp) << 32 | u64::from(transfer.remote.key);
+        announcement.compare_exchange(0, word, Ordering::SeqCst, Ordering::Relaxed).ok()?;
+        fence(Ordering::SeqCst);
+        let copied = self.check_and_copy(peer, process, transfer);
+        announcement.store(0, Ordering::Release);
+        copied
+    }
+
+    fn check_and_copy(&self, peer: &Peer, process: Pid, transfer: &Transfer<'_>) -> Option<()> {
+        let Transfer { remote, need, len, .. } = *transfer;
+        let (record, connection) = peer.inbox.connected(transfer.to.qp, self.pair.number())?;
+        let write = need == Access::REMOTE_WRITE;
+        let allowed = connection.service == Service::Rc
+            && connection.access.contains(need)
+            && (write || connection.max_peer_reads > 0)
+            && (connection.mtu == transfer.mtu || len <= connection.mtu.min(transfer.mtu).bytes())
+            && record.peer_lid.load(Ordering::Relaxed) == self.pair.machine.config().lid.into()
+            && record.standing_ack() == Some(transfer.psn)
+            && !peer.has_stopped();
+        let grant = published(&peer.inbox, remote.key).filter(|_| allowed)?;
+        let address = grant
+            .locate(record.domain.load(Ordering::Relaxed), remote.addr, len.into(), need)
+            .ok()?;
+
+        // SAFETY: a READ's destination is under a standing key that allows local writes.
+        let run = |local| Ok(unsafe { copy(process, local, address, len as usize, write) });
+        let copied = match transfer.list {
+            [piece] => {
+                let need = if write { Access::empty() } else { Access::LOCAL_WRITE };
+                let (scope, at) = (
+                    self.scope(self.pair.machine.config().domain),
+                    Remote { addr: piece.addr, key: piece.key },
+                );
+                self.endpoint.keys.with(scope, at, len as usize, need, run)
+            }
+            _ if write => run(transfer.inline.as_ptr().cast_mut()),
+            _ => return None,
+        };
+        (copied == Ok(true)).then(|| {
+            record.count(Extra::Served as usize, 1);
+            record.count(
+                if write { Extra::BytesAccepted } else { Extra::BytesReturned } as usize,
+                len.into(),
+            );
+        })
+    }
+}

@@ -1,0 +1,292 @@
+//! The transport's host: one queue pair's use of its endpoint, for the length of one call.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use cordage_ring::{Bytes, Space};
+use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP};
+use cordage_transport::{
+    Access, Atomic, Attributes, Bind, Completion, Counter, Delivery, Denied, Destination, Event,
+    Gid, Host, Memory, Receive, Remote, Sent, Service, State, Transfer,
+};
+use zerocopy::IntoBytes;
+
+use super::completions::NO_RECEIPT;
+use super::route::Route;
+use super::{AsyncEvent, Pair, shortcut};
+use crate::clock;
+use crate::endpoint::{Endpoint, GID, Task};
+use crate::link::outbound::Pushed;
+use crate::link::peer::Peer;
+use crate::link::tag;
+use crate::memory::guarded;
+
+/// The bytes that a queue pair may send before it goes to the back of the line.
+const QUANTUM: usize = 128 << 10;
+
+pub(crate) struct Turn<'a> {
+    pub(super) endpoint: &'a Endpoint,
+    pub(super) pair: &'a Pair,
+    /// It has waited in line, so it need not make way for those that are waiting.
+    in_line: bool,
+    spent: Cell<usize>,
+    full: Cell<bool>,
+}
+
+impl<'a> Turn<'a> {
+    #[inline]
+    pub(crate) fn new(endpoint: &'a Endpoint, pair: &'a Pair) -> Self {
+        Self { endpoint, pair, in_line: false, spent: Cell::new(0), full: Cell::new(false) }
+    }
+
+    pub(crate) fn in_line(endpoint: &'a Endpoint, pair: &'a Pair) -> Self {
+        Self { in_line: true, ..Self::new(endpoint, pair) }
+    }
+
+    /// Whether it sent anything, and whether it ran out of room.
+    pub(crate) fn outcome(&self) -> (bool, bool) {
+        (self.spent.get() > 0, self.full.get())
+    }
+
+    #[inline]
+    pub(super) fn scope(&self, domain: u32) -> (u32, u32) {
+        (domain, self.pair.number())
+    }
+
+    /// Sends a frame on a peer's link, or puts the queue pair in line for it.
+    #[inline(always)]
+    pub(super) fn send_to(
+        &self,
+        peer: &Peer,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
+    ) -> Sent {
+        let mut outbound = peer.outbound.lock();
+        // An acknowledgement is too small to be unfair.
+        let makes_way =
+            || self.spent.get() >= QUANTUM || !self.in_line && !outbound.waiting.is_empty();
+        if makes_way() && (len > 0 || header.op().is_some_and(|op| op.is_request())) {
+            self.endpoint.enqueue(peer, &mut outbound, self.pair, false);
+            return Sent::Later;
+        }
+        let sent = match outbound.push_frame(peer, header, len, fill) {
+            Pushed::Done | Pushed::Lost => {
+                self.spent.set(self.spent.get() + size_of::<Header>() + len);
+                Sent::Done
+            }
+            Pushed::Denied => Sent::Denied,
+            Pushed::Full if outbound.deaf && self.pair.service() == Service::Ud => {
+                self.count(Counter::Drops, 1);
+                Sent::Done
+            }
+            Pushed::Full => {
+                self.full.set(true);
+                self.endpoint.enqueue(
+                    peer,
+                    &mut outbound,
+                    self.pair,
+                    self.in_line && self.spent.get() == 0,
+                );
+                self.endpoint.watch_backlog();
+                Sent::Later
+            }
+        };
+        self.endpoint.note_heat(&outbound);
+        drop(outbound);
+        peer.notify();
+        sent
+    }
+
+    /// Loses a frame that has nowhere to go. A bad local key is still the request's own error.
+    #[cold]
+    pub(super) fn lose(
+        &self,
+        len: usize,
+        fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
+    ) -> Sent {
+        self.count(Counter::Drops, 1);
+        match fill(Space::from(&mut [0; BASE_PAYLOAD][..]).split(len).0) {
+            Ok(()) => Sent::Done,
+            Err(Denied) => Sent::Denied,
+        }
+    }
+}
+
+impl Memory for Turn<'_> {
+    #[inline]
+    fn check(&self, domain: u32, at: Remote, len: u32, need: Access) -> Result<(), Denied> {
+        self.endpoint.keys.with(self.scope(domain), at, len as usize, need, |_| Ok(()))
+    }
+
+    #[inline(always)]
+    fn read(&self, domain: u32, at: Remote, need: Access, into: Space<'_>) -> Result<(), Denied> {
+        // SAFETY: a standing key grants the source, and the space is ours to write.
+        let copy = |from: *mut u8| unsafe { guarded::copy(into.as_ptr(), from, into.len()) };
+        self.endpoint.keys.with(self.scope(domain), at, into.len(), need, copy)
+    }
+
+    #[inline(always)]
+    fn write(&self, domain: u32, at: Remote, need: Access, from: Bytes<'_>) -> Result<(), Denied> {
+        if from.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: a standing key grants the destination, and the bytes are readable.
+        let copy = |to| unsafe { guarded::copy_in_order(to, from.as_ptr(), from.len()) };
+        self.endpoint.keys.with(self.scope(domain), at, from.len(), need, copy)
+    }
+
+    fn atomic(&self, domain: u32, at: Remote, need: Access, atomic: Atomic) -> Result<u64, Denied> {
+        // SAFETY: a standing key grants the word.
+        let change = |word: *mut u8| unsafe { guarded::atomic(word.cast(), atomic) };
+        self.endpoint.keys.with(self.scope(domain), at, 8, need, change)
+    }
+
+    fn bind(&self, domain: u32, bind: &Bind) -> Result<(), Denied> {
+        self.endpoint.keys.bind(self.scope(domain), bind)
+    }
+
+    fn invalidate(&self, domain: u32, key: u32) -> Result<(), Denied> {
+        self.endpoint.keys.invalidate(domain, key)
+    }
+}
+
+impl Host for Turn<'_> {
+    type Route = Route;
+
+    fn frame_size(&self, route: &mut Route, to: Destination) -> u32 {
+        let peer = route.resolve(self.endpoint, self.pair, to);
+        peer.map_or(BASE_PAYLOAD as u32, |peer| peer.outbound.lock().frame_size())
+    }
+
+    #[inline(always)]
+    fn send(
+        &self,
+        route: &mut Route,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
+    ) -> Sent {
+        match route.resolve(self.endpoint, self.pair, header.into()) {
+            Some(peer) => self.send_to(peer, header, len, fill),
+            None if header.qp == MULTICAST_QP => self.send_to_group(route, header, len, fill),
+            None => self.lose(len, fill),
+        }
+    }
+
+    fn send_eventually(&self, route: &mut Route, header: &Header) {
+        if let Some(peer) = route.resolve(self.endpoint, self.pair, header.into()) {
+            self.endpoint.send_eventually(peer, tag::FRAME, header.as_bytes());
+        }
+    }
+
+    fn keeps_order(&self, route: &Route, to: Destination) -> bool {
+        route.leads_to(self.endpoint, self.pair, to)
+    }
+
+    #[inline]
+    fn shortcut(&self, route: &mut Route, transfer: &Transfer<'_>) -> bool {
+        self.endpoint.cookie.is_some() && self.take_shortcut(route, transfer)
+    }
+
+    fn mark(&self, route: &mut Route) {
+        route.mark();
+    }
+
+    fn delivery(&self, route: &Route) -> Delivery {
+        route.delivery(self.endpoint)
+    }
+
+    #[inline]
+    fn publish_ack(&self, psn: u32) {
+        self.pair.record().ack.store(psn, Ordering::Release);
+    }
+
+    fn published_ack(&self, route: &Route, to: Destination) -> Option<u32> {
+        route.peer()?.inbox.connected(to.qp, self.pair.number())?.0.standing_ack()
+    }
+
+    fn tick_within(&self, delay: Duration) {
+        self.endpoint.tick_by(Task::Pair(self.pair), clock::now() + delay);
+    }
+
+    fn now(&self) -> Duration {
+        clock::now()
+    }
+
+    fn xrc_domain(&self, srq: u32) -> Option<u32> {
+        Some(self.endpoint.xrc.queue(srq, self.pair.queues.xrc_domain)?.domain)
+    }
+
+    #[inline]
+    fn take_shared(&self, srq: u32, into: &mut Receive) -> bool {
+        match &self.pair.queues.shared {
+            Some(shared) => shared.take(into),
+            None => self
+                .endpoint
+                .xrc
+                .queue(srq, self.pair.queues.xrc_domain)
+                .is_some_and(|shared| shared.take(into)),
+        }
+    }
+
+    #[inline(always)]
+    fn complete_send(&self, completion: Completion, finished: u32) -> bool {
+        let sends = self.pair.queues.sends.as_ref();
+        sends.is_some_and(|sends| sends.push(completion, (self.pair.sender, finished), false))
+    }
+
+    #[inline]
+    fn reaped(&self) -> u32 {
+        self.pair.reaped.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    fn complete_receive(&self, completion: Completion, srq: u32, solicited: bool) -> bool {
+        match &self.pair.queues.receives {
+            Some(receives) => receives.push(completion, NO_RECEIPT, solicited),
+            None => {
+                self.endpoint.xrc.complete(srq, self.pair.queues.xrc_domain, completion, solicited)
+            }
+        }
+    }
+
+    fn event(&self, event: Event) {
+        self.pair.events.report(|tag| AsyncEvent::QueuePair(tag, event));
+    }
+
+    fn changed(&self, attributes: &Attributes) {
+        let pair = self.pair;
+        // A stand-in copies its attributes from the record. Only its failure is news.
+        if !pair.is_stand_in(self.endpoint) || attributes.state == State::Error {
+            pair.record().show(pair.service(), attributes);
+        }
+        shortcut::await_copies(self.endpoint, |qp, _| qp == pair.number());
+        match attributes.state {
+            State::Reset => {
+                let queues = [&pair.queues.sends, &pair.queues.receives];
+                queues.into_iter().flatten().for_each(|queue| queue.purge(pair.number()));
+                pair.reaped.store(0, Ordering::Relaxed);
+                pair.pinned.store(0, Ordering::Relaxed);
+            }
+            State::Rtr => _ = pair.pin(self.endpoint, attributes.peer_qp),
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    fn count(&self, counter: Counter, amount: u64) {
+        let record = self.pair.record();
+        match counter {
+            Counter::Drops => {
+                _ = record.counts[counter as usize].fetch_add(amount, Ordering::Relaxed)
+            }
+            _ => record.count(counter as usize, amount),
+        }
+    }
+
+    fn gid(&self) -> Gid {
+        GID
+    }
+}

@@ -1,0 +1,42 @@
+//! A software RDMA device, as a safe Rust API. The stand-in for libibverbs is built on it.
+//!
+//! [`Device::open`] attaches the process to a fabric, which is a directory in shared memory. The
+//! objects and their rules are those of verbs. Each may be shared between threads and dropped in any
+//! order, since it keeps alive what it needs.
+//!
+//! ```
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+
+mod api;
+mod bitmap;
+mod clock;
+mod endpoint;
+mod engine;
+mod error;
+mod event_queue;
+pub mod limits;
+mod link;
+mod management;
+mod memory;
+mod options;
+mod shared;
+pub mod status;
+mod table;
+
+pub use cordage_transport::{
+    Access, Address, Attributes, Bind, Capacity, Completion, CompletionFlags, Event, Gid,
+    GlobalRoute, Mask, Mtu, Opcode, Operation, Payload, Refusal, Remote, SendFlags, SendRequest,
+    Service, Sge, State, Status, Target,
+};
+
+pub use self::api::{
+    AsyncEvent, CompletionChannel, CompletionQueue, CompletionQueueOptions, Device, Port,
+    ProtectionDomain, QueuePair, QueuePairOptions, RawRegion, Region, SharedReceiveQueue, Window,
+    WindowKind, XrcDomain,
+};
+pub use self::error::{Error, Result};
+pub use self::event_queue::EventQueue;
+pub use self::memory::fault;
+pub use self::options::Options;
+pub use self::shared::Fabric;

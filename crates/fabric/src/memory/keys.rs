@@ -1,0 +1,244 @@
+//! The table of regions and windows.
+//!
+//! A key is a slot's index followed by a byte that changes with each use of the slot. A copy holds its
+//! slot's lock for reading, so once a key has been revoked nothing touches the memory.
+
+use std::collections::VecDeque;
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
+
+use cordage_transport::{Access, Bind, Denied, Lock, Remote};
+
+use crate::error::{Error, Result};
+use crate::limits::MAX_KEYS;
+use crate::table::Table;
+
+/// Freed slots rest until there are this many, so that a stale key stays wrong for long.
+const RESTING: usize = 64;
+
+/// What a key gives.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Grant {
+    pub(crate) domain: u32,
+    pub(crate) access: Access,
+    /// The first byte's address in requests.
+    pub(crate) start: u64,
+    pub(crate) len: u64,
+    /// The first byte's address in the process.
+    pub(crate) address: u64,
+}
+
+impl Grant {
+    /// The address in the process of `len` bytes at `addr`, if the grant covers them for `need`.
+    #[inline]
+    pub(crate) fn locate(
+        &self,
+        domain: u32,
+        addr: u64,
+        len: u64,
+        need: Access,
+    ) -> Result<u64, Denied> {
+        let offset = addr.wrapping_sub(self.start);
+        let covered = offset <= self.len && len <= self.len - offset;
+        let allowed = self.domain == domain && self.access.contains(need);
+        if covered && allowed { Ok(self.address.wrapping_add(offset)) } else { Err(Denied) }
+    }
+}
+
+#[derive(Debug, Default)]
+enum Kind {
+    #[default]
+    Free,
+    /// With the slots of the windows that are bound to it.
+    Region(Vec<u32>),
+    Window {
+        /// Type 2: it is bound through one queue pair, and serves that one alone.
+        exclusive: bool,
+        /// The region's slot and the queue pair, while it is bound.
+        bound: Option<(u32, u32)>,
+    },
+}
+
+#[derive(Debug, Default)]
+struct Slot {
+    key: u32,
+    grant: Grant,
+    kind: Kind,
+}
+
+#[derive(Debug, Default)]
+struct Allocator {
+    used: u32,
+    free: VecDeque<u32>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Keys {
+    slots: Table<RwLock<Slot>>,
+    /// Held for every change, so that changes to a window and its region need no order of their own.
+    changes: Lock<Allocator>,
+}
+
+pub(crate) fn index(key: u32) -> u32 {
+    key >> 8
+}
+
+impl Keys {
+    pub(crate) fn new() -> Self {
+        Self { slots: Table::new(MAX_KEYS as usize + 1), changes: Lock::default() }
+    }
+
+    /// Checks an access by the queue pair `qp`, and runs `touch` on its address while the key stands.
+    #[inline(always)]
+    pub(crate) fn with<R>(
+        &self,
+        (domain, qp): (u32, u32),
+        at: Remote,
+        len: usize,
+        need: Access,
+        touch: impl FnOnce(*mut u8) -> Result<R, Denied>,
+    ) -> Result<R, Denied> {
+        let slot = self.slots.get(index(at.key) as usize).ok_or(Denied)?;
+        let slot = slot.read().unwrap_or_else(PoisonError::into_inner);
+        let usable = match slot.kind {
+            Kind::Region(_) => true,
+            Kind::Window { exclusive, bound: Some((_, through)) } => {
+                need.intersects(Access::REMOTE) && (!exclusive || through == qp)
+            }
+            _ => false,
+        };
+        if !usable || slot.key != at.key {
+            return Err(Denied);
+        }
+        touch(slot.grant.locate(domain, at.addr, len as u64, need)? as *mut u8)
+    }
+
+    fn edit(&self, index: u32) -> RwLockWriteGuard<'_, Slot> {
+        self.slots.slot(index as usize).write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn edit_any(&self, key: u32) -> Result<RwLockWriteGuard<'_, Slot>, Denied> {
+        if index(key) <= MAX_KEYS { Ok(self.edit(index(key))) } else { Err(Denied) }
+    }
+
+    fn insert(&self, grant: Grant, kind: Kind) -> Result<u32> {
+        let mut allocator = self.changes.lock();
+        let index = if allocator.free.len() < RESTING && allocator.used < MAX_KEYS {
+            allocator.used += 1;
+            allocator.used
+        } else {
+            allocator.free.pop_front().ok_or(Error::full("the table of regions and windows"))?
+        };
+        let mut slot = self.edit(index);
+        *slot = Slot { key: index << 8 | slot.key.wrapping_add(1) & 0xff, grant, kind };
+        Ok(slot.key)
+    }
+
+    /// # Safety
+    /// Until the key is removed or replaced, the device may use the granted memory as the grant says.
+    pub(crate) unsafe fn add_region(&self, grant: Grant) -> Result<u32> {
+        self.insert(grant, Kind::Region(Vec::new()))
+    }
+
+    pub(crate) fn add_window(&self, domain: u32, exclusive: bool) -> Result<u32> {
+        self.insert(Grant { domain, ..Grant::default() }, Kind::Window { exclusive, bound: None })
+    }
+
+    /// Gives a region's key another grant, and unbinds its windows.
+    ///
+    /// # Safety
+    /// As for [`Keys::add_region`].
+    pub(crate) unsafe fn replace(&self, key: u32, grant: Grant) {
+        let _changes = self.changes.lock();
+        self.unbind_all(index(key));
+        self.edit(index(key)).grant = grant;
+    }
+
+    pub(crate) fn remove(&self, key: u32) {
+        let mut allocator = self.changes.lock();
+        self.unbind_all(index(key));
+        self.unbind(index(key));
+        self.edit(index(key)).kind = Kind::Free;
+        allocator.free.push_back(index(key));
+    }
+
+    pub(crate) fn has_windows(&self, key: u32) -> bool {
+        matches!(&self.edit(index(key)).kind, Kind::Region(windows) if !windows.is_empty())
+    }
+
+    /// The key that a slot has now.
+    pub(crate) fn current(&self, key: u32) -> u32 {
+        self.edit(index(key)).key
+    }
+
+    fn unbind_all(&self, region: u32) {
+        let windows = match &mut self.edit(region).kind {
+            Kind::Region(windows) => std::mem::take(windows),
+            _ => return,
+        };
+        windows.into_iter().for_each(|window| self.unbind(window));
+    }
+
+    fn unbind(&self, window: u32) {
+        let bound = match &mut self.edit(window).kind {
+            Kind::Window { bound, .. } => bound.take(),
+            _ => None,
+        };
+        if let Some((region, _)) = bound
+            && let Kind::Region(windows) = &mut self.edit(region).kind
+        {
+            windows.retain(|other| *other != window);
+        }
+    }
+
+    /// Binds a window through the queue pair `qp` (clause 10.6.7.2).
+    pub(crate) fn bind(&self, (domain, qp): (u32, u32), bind: &Bind) -> Result<(), Denied> {
+        let _changes = self.changes.lock();
+        let window = index(bind.window);
+        let exclusive = match &*self.edit_any(bind.window)? {
+            Slot { grant, .. } if grant.domain != domain => return Err(Denied),
+            Slot { kind: Kind::Window { exclusive: false, .. }, .. } => false,
+            Slot { kind: Kind::Window { bound: None, .. }, .. } if bind.len > 0 => true,
+            _ => return Err(Denied),
+        };
+        let zero_based = bind.access.contains(Access::ZERO_BASED);
+        if zero_based && !exclusive {
+            return Err(Denied);
+        }
+        let mut grant = Grant { domain, ..Grant::default() };
+        if bind.len > 0 {
+            let region = self.edit_any(bind.region)?;
+            if !(matches!(region.kind, Kind::Region(_)) && region.key == bind.region) {
+                return Err(Denied);
+            }
+            let mut need = Access::BIND;
+            need.set(Access::LOCAL_WRITE, bind.access.intersects(Access::REMOTE_CHANGE));
+            grant.address = region.grant.locate(domain, bind.addr, bind.len, need)?;
+            (grant.access, grant.len) = (bind.access & Access::REMOTE, bind.len);
+            grant.start = if zero_based { 0 } else { bind.addr };
+        }
+
+        self.unbind(window);
+        let bound = (bind.len > 0).then_some((index(bind.region), qp));
+        if let Some((region, _)) = bound
+            && let Kind::Region(windows) = &mut self.edit(region).kind
+        {
+            windows.push(window);
+        }
+        let key = window << 8 | u32::from(bind.tag);
+        *self.edit(window) = Slot { key, grant, kind: Kind::Window { exclusive, bound } };
+        Ok(())
+    }
+
+    /// Invalidates a window of type 2.
+    pub(crate) fn invalidate(&self, domain: u32, key: u32) -> Result<(), Denied> {
+        let _changes = self.changes.lock();
+        let slot = self.edit_any(key)?;
+        let exclusive = matches!(slot.kind, Kind::Window { exclusive: true, .. });
+        if !(exclusive && slot.key == key && slot.grant.domain == domain) {
+            return Err(Denied);
+        }
+        drop(slot);
+        self.unbind(index(key));
+        Ok(())
+    }
+}

@@ -1,0 +1,5 @@
+//! Registered memory: who may touch it, and touching it without a crash.
+
+pub mod fault;
+pub(crate) mod guarded;
+pub(crate) mod keys;

@@ -1,0 +1,184 @@
+//! Names that endpoints hold across the fabric: ports, multicast memberships and XRC domains.
+//!
+//! The table is an open-addressed multimap without a lock, so a process that is killed or stopped in
+//! the middle of a change holds up nobody.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+
+use super::EndpointId;
+
+const SLOTS: usize = 1 << 14;
+/// A slot's word is its holder, then a count of its uses, then this bit once the name is readable.
+const VISIBLE: u64 = 1;
+const USES: u64 = 0xffff_fffe;
+/// How often a claim is tried again after it has met a rival that was being claimed at the same time.
+const ATTEMPTS: u32 = 8;
+
+/// The kinds of name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub(crate) enum Space {
+    Group = 1,
+    XrcDomain,
+    /// A connection manager's port. Its number holds the port space and the port.
+    #[allow(dead_code)]
+    Port,
+}
+
+/// A name. Those of one space and number are found together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Name {
+    pub(crate) space: Space,
+    pub(crate) number: u32,
+    /// Bits for the holder to give a meaning to.
+    pub(crate) flags: u16,
+    pub(crate) address: [u8; 16],
+}
+
+impl Name {
+    /// A name that is nothing but an address.
+    pub(crate) fn of_address(space: Space, address: [u8; 16]) -> Self {
+        let number =
+            address.iter().fold(0u32, |hash, byte| hash.wrapping_mul(31) ^ u32::from(*byte));
+        Self { space, number, flags: 0, address }
+    }
+}
+
+/// A name that somebody holds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Holding {
+    pub(crate) holder: EndpointId,
+    pub(crate) name: Name,
+    pub(crate) ticket: Ticket,
+}
+
+/// What withdraws a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket {
+    slot: usize,
+    word: u64,
+}
+
+/// Why a name could not be published.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Unclaimed {
+    Taken,
+    Full,
+}
+
+#[repr(C)]
+struct Slot {
+    word: AtomicU64,
+    key: AtomicU64,
+    address: [AtomicU64; 2],
+}
+
+#[repr(C)]
+pub(crate) struct Names {
+    /// For each group of home slots, the furthest that a name has ever been put from its home.
+    reach: [AtomicU32; SLOTS / 16],
+    slots: [Slot; SLOTS],
+}
+
+fn home(space: Space, number: u32) -> usize {
+    let key = u64::from(number) << 8 | space as u64;
+    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % SLOTS
+}
+
+impl Names {
+    /// Publishes a name, unless `conflicts` is true of another of its space and number.
+    pub(crate) fn publish(
+        &self,
+        holder: EndpointId,
+        name: &Name,
+        conflicts: impl Fn(&Holding) -> bool,
+    ) -> Result<Ticket, Unclaimed> {
+        let rival = |mine: Option<Ticket>| {
+            self.find(name.space, name.number)
+                .any(|other| Some(other.ticket) != mine && conflicts(&other))
+        };
+        // Each claimant shows its name and then looks for rivals, so two never both succeed. Two can
+        // both retreat, and then try again out of step.
+        for attempt in 0..ATTEMPTS {
+            if rival(None) {
+                break;
+            }
+            let ticket = self.insert(holder, name).ok_or(Unclaimed::Full)?;
+            fence(Ordering::SeqCst);
+            if !rival(Some(ticket)) {
+                return Ok(ticket);
+            }
+            self.withdraw(ticket);
+            (0..(holder.get() % 8 + 1) * (attempt + 1)).for_each(|_| std::thread::yield_now());
+        }
+        Err(Unclaimed::Taken)
+    }
+
+    fn insert(&self, holder: EndpointId, name: &Name) -> Option<Ticket> {
+        let home = home(name.space, name.number);
+        (0..SLOTS).find_map(|step| {
+            let index = (home + step) % SLOTS;
+            let slot = &self.slots[index];
+            let free = Some(slot.word.load(Ordering::Relaxed)).filter(|word| word >> 32 == 0)?;
+            let word = u64::from(holder.get()) << 32 | (free + 2) & USES;
+            slot.word.compare_exchange(free, word, Ordering::AcqRel, Ordering::Relaxed).ok()?;
+            fence(Ordering::Release);
+            let key =
+                (name.space as u64) << 48 | u64::from(name.flags) << 32 | u64::from(name.number);
+            let address = u128::from_le_bytes(name.address);
+            slot.key.store(key, Ordering::Relaxed);
+            slot.address[0].store(address as u64, Ordering::Relaxed);
+            slot.address[1].store((address >> 64) as u64, Ordering::Relaxed);
+            self.reach[home / 16].fetch_max(step as u32, Ordering::AcqRel);
+            slot.word.store(word | VISIBLE, Ordering::Release);
+            Some(Ticket { slot: index, word: word | VISIBLE })
+        })
+    }
+
+    pub(crate) fn withdraw(&self, Ticket { slot, word }: Ticket) {
+        let slot = &self.slots[slot].word;
+        let _ = slot.compare_exchange(word, word & USES, Ordering::AcqRel, Ordering::Relaxed);
+    }
+
+    pub(crate) fn withdraw_all(&self, holder: EndpointId) {
+        for (slot, entry) in self.slots.iter().enumerate() {
+            let word = entry.word.load(Ordering::Relaxed);
+            if word >> 32 == holder.get().into() {
+                self.withdraw(Ticket { slot, word });
+            }
+        }
+    }
+
+    /// The names of one space and number. A holder may have died since.
+    pub(crate) fn find(&self, space: Space, number: u32) -> impl Iterator<Item = Holding> {
+        let home = home(space, number);
+        let reach = (self.reach[home / 16].load(Ordering::Acquire) as usize).min(SLOTS - 1);
+        (home..=home + reach).filter_map(move |index| {
+            let slot = &self.slots[index % SLOTS];
+            let word = slot.word.load(Ordering::Acquire);
+            let key = slot.key.load(Ordering::Relaxed);
+            let [low, high] =
+                slot.address.each_ref().map(|half| u128::from(half.load(Ordering::Relaxed)));
+            fence(Ordering::Acquire);
+            let whole = word & VISIBLE != 0 && slot.word.load(Ordering::Relaxed) == word;
+            if !(whole && key >> 48 == space as u64 && key as u32 == number) {
+                return None;
+            }
+            let name = Name {
+                space,
+                number,
+                flags: (key >> 32) as u16,
+                address: (high << 64 | low).to_le_bytes(),
+            };
+            let ticket = Ticket { slot: index % SLOTS, word };
+            Some(Holding { holder: EndpointId::new((word >> 32) as u32)?, name, ticket })
+        })
+    }
+
+    /// The endpoints that hold exactly this name.
+    pub(crate) fn holders(&self, name: Name) -> impl Iterator<Item = EndpointId> {
+        self.find(name.space, name.number)
+            .filter(move |held| held.name == name)
+            .map(|held| held.holder)
+    }
+}
