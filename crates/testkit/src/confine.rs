@@ -1,4 +1,4 @@
-//! What a program under test is denied: root, system calls and room in `/dev/shm`.
+//! What a program under test is denied: root, system calls, the network and room in `/dev/shm`.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -18,7 +18,7 @@ pub(crate) const NOBODY: u32 = 65534;
 pub(crate) struct Confinement {
     pub(crate) user: Option<u32>,
     pub(crate) deny_process_vm: bool,
-    pub(crate) private_shm: Option<Arc<PrivateShm>>,
+    pub(crate) namespaces: Option<Arc<Namespaces>>,
     pub(crate) cpu: Option<usize>,
 }
 
@@ -37,7 +37,7 @@ impl Confinement {
     }
 
     fn enter(&self) -> io::Result<()> {
-        for namespace in self.private_shm.iter().flat_map(|shm| &shm.namespaces) {
+        for namespace in self.namespaces.iter().flat_map(|namespaces| &namespaces.files) {
             // SAFETY: the call takes no pointer, and the descriptor is open.
             check(unsafe { libc::setns(namespace.as_raw_fd(), 0) })?;
         }
@@ -84,31 +84,52 @@ fn deny_process_vm() -> io::Result<()> {
     check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) })
 }
 
-/// A mount namespace with a tmpfs of its own as `/dev/shm`, kept alive by an idle process.
-pub(crate) struct PrivateShm {
+/// The address of the one interface, besides loopback, of a private network.
+pub const PRIVATE_ADDRESS: &str = "192.0.2.1";
+
+/// Namespaces for a fabric's programs, kept alive by an idle process.
+pub(crate) struct Namespaces {
     keeper: Child,
-    namespaces: Vec<File>,
+    files: Vec<File>,
 }
 
-impl PrivateShm {
-    pub(crate) fn new(bytes: u64) -> io::Result<Self> {
+impl Namespaces {
+    /// Makes a `/dev/shm` of this size, a network that leads nowhere, or both.
+    pub(crate) fn new(shm_bytes: Option<u64>, network: bool) -> io::Result<Self> {
         let mut unshare = Command::new("unshare");
+        let mut kinds = vec!["mnt"];
+        let mut script = String::from("PATH=$PATH:/usr/sbin:/sbin\n");
         if !is_root() {
             unshare.args(["--user", "--map-current-user", "--keep-caps"]);
+            kinds.insert(0, "user");
         }
-        let script = "mount -t tmpfs -o size=$0 shm /dev/shm && echo mounted && exec cat";
-        unshare.args(["--mount", "sh", "-c", script, &bytes.to_string()]);
+        if let Some(bytes) = shm_bytes {
+            script += &format!("mount -t tmpfs -o size={bytes} shm /dev/shm\n");
+        }
+        if network {
+            unshare.arg("--net");
+            kinds.push("net");
+            // Without IPv6 there is no address that becomes usable only after a delay.
+            script += &format!(
+                "mount -t sysfs sysfs /sys
+                 ip link add eth0 type veth peer name end0
+                 ip address add {PRIVATE_ADDRESS}/24 dev eth0
+                 for name in eth0 end0; do ip link set $name addrgenmode none; done
+                 for name in lo eth0 end0; do ip link set $name up; done\n"
+            );
+        }
+        unshare.args(["--mount", "sh", "-ec", &(script + "echo ready; exec cat")]);
         let keeper = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let mut shm = Self { keeper, namespaces: Vec::new() };
+        let mut made = Self { keeper, files: Vec::new() };
 
-        let stdout = shm.keeper.stdout.take().expect("stdout is piped");
+        let stdout = made.keeper.stdout.take().expect("stdout is piped");
         if BufReader::new(stdout).read_line(&mut String::new())? == 0 {
-            return Err(io::Error::other("this user may not make a mount namespace"));
+            return Err(io::Error::other("this user may not make them"));
         }
-        for kind in if is_root() { &["mnt"][..] } else { &["user", "mnt"] } {
-            shm.namespaces.push(File::open(format!("/proc/{}/ns/{kind}", shm.keeper.id()))?);
+        for kind in kinds {
+            made.files.push(File::open(format!("/proc/{}/ns/{kind}", made.keeper.id()))?);
         }
-        Ok(shm)
+        Ok(made)
     }
 
     /// How a process outside the namespace reaches the absolute path `inside`.
@@ -117,7 +138,7 @@ impl PrivateShm {
     }
 }
 
-impl Drop for PrivateShm {
+impl Drop for Namespaces {
     fn drop(&mut self) {
         let _ = self.keeper.kill();
         let _ = self.keeper.wait();

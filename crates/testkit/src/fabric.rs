@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::confine::{Confinement, NOBODY, PrivateShm};
+use crate::confine::{Confinement, NOBODY, Namespaces};
 use crate::{Command, is_root, paths, port};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
@@ -20,6 +20,7 @@ const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 pub struct Setup {
     deny_process_vm: bool,
     shm_bytes: Option<u64>,
+    private_network: bool,
 }
 
 impl Setup {
@@ -35,6 +36,13 @@ impl Setup {
         self
     }
 
+    /// Gives the programs a network of their own, which leads nowhere: loopback, and `eth0` with
+    /// [`PRIVATE_ADDRESS`](crate::PRIVATE_ADDRESS). It is for those that choose their interfaces.
+    pub fn private_network(mut self) -> Self {
+        self.private_network = true;
+        self
+    }
+
     /// What a container runtime gives by default: 64 MiB of `/dev/shm` and no `process_vm_*`.
     pub fn container(self) -> Self {
         self.deny_process_vm().shm_bytes(64 << 20)
@@ -43,19 +51,22 @@ impl Setup {
     /// Makes the fabric, or [skips](crate::skip) the test if this machine does not allow it.
     #[track_caller]
     pub fn start(self) -> Option<Fabric> {
-        let private_shm = match self.shm_bytes.map(PrivateShm::new).transpose() {
-            Ok(shm) => shm.map(Arc::new),
+        let wanted = self.shm_bytes.is_some() || self.private_network;
+        let namespaces = wanted.then(|| Namespaces::new(self.shm_bytes, self.private_network));
+        let namespaces = match namespaces.transpose() {
+            Ok(namespaces) => namespaces.map(Arc::new),
             Err(error) => {
-                crate::skip(&format!("cannot mount a private /dev/shm: {error}"));
+                crate::skip(&format!("the test needs namespaces of its own: {error}"));
                 return None;
             }
         };
-        Some(Fabric::with(Confinement {
+        let confinement = Confinement {
             user: is_root().then_some(NOBODY),
             deny_process_vm: self.deny_process_vm,
-            private_shm,
+            namespaces,
             cpu: None,
-        }))
+        };
+        Some(Fabric::with(confinement, self.shm_bytes.is_some()))
     }
 }
 
@@ -83,7 +94,7 @@ impl Fabric {
         Setup::default().start().expect("the default setup needs no privilege")
     }
 
-    fn with(confinement: Confinement) -> Self {
+    fn with(confinement: Confinement, private_shm: bool) -> Self {
         let make = |parent: &str| {
             let directory = TempDir::with_prefix_in("cordage-test-", parent);
             let directory = directory.expect("make a temporary directory");
@@ -92,7 +103,7 @@ impl Fabric {
                 .expect("chown");
             directory
         };
-        let shm = confinement.private_shm.is_none().then(|| make("/dev/shm"));
+        let shm = (!private_shm).then(|| make("/dev/shm"));
         let directory = shm.as_ref().map_or(Path::new("/dev/shm"), TempDir::path).join("fabric");
         let scratch = make("/tmp");
         let cordage = stage(&paths::cordage(), &scratch.path().join("bin/cordage"));
@@ -180,8 +191,8 @@ impl Fabric {
 
     /// Everything under the fabric's directory that is not a directory, sorted, as relative paths.
     pub fn files(&self) -> Vec<PathBuf> {
-        let root = match &self.confinement.private_shm {
-            Some(shm) => shm.reach(&self.directory),
+        let root = match &self.confinement.namespaces {
+            Some(namespaces) => namespaces.reach(&self.directory),
             None => self.directory.clone(),
         };
         let (mut files, mut pending) = (Vec::new(), vec![root.clone()]);

@@ -19,6 +19,7 @@ mod command;
 mod confine;
 mod fabric;
 mod guest;
+pub mod hpcc;
 mod paths;
 mod port;
 mod process;
@@ -27,6 +28,7 @@ mod wait;
 
 pub use c_program::CProgram;
 pub use command::Command;
+pub use confine::PRIVATE_ADDRESS;
 pub use fabric::{Fabric, Setup};
 pub use guest::SoftRoce;
 pub use paths::{repository, target_dir};

@@ -81,7 +81,9 @@ impl Process {
     /// Waits until something listens on the TCP `port`.
     #[track_caller]
     pub fn wait_for_port(&mut self, port: u16) {
-        self.wait_until(&format!("it listened on port {port}"), |_| port::is_listening(port));
+        self.wait_until(&format!("it listened on port {port}"), |process| {
+            port::is_listening(process.id(), port)
+        });
     }
 
     /// Waits until either output stream holds `text`.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use cordage_testkit::{Command, Fabric};
+use cordage_testkit::{Command, Fabric, hpcc};
 
 use super::{Rate, numbers};
 
@@ -38,59 +38,15 @@ pub(crate) fn ping_pong(transport: Transport, bytes: u64, repeats: u64) -> Rate 
 /// How long a whole hpcc job takes, start-up included, in seconds.
 pub(crate) fn hpcc_seconds(transport: Transport) -> f64 {
     let fabric = Fabric::new();
-    std::fs::write(fabric.scratch().join("hpccinf.txt"), hpcc_input()).expect("write hpcc's input");
+    hpcc::prepare(&fabric, 2000, [1, 2]);
     let start = Instant::now();
     mpirun(&fabric, transport).arg("hpcc").timeout(Duration::from_secs(300)).succeed();
     let elapsed = start.elapsed();
-    let results = read(&fabric, "hpccoutf.txt");
-    assert!(results.contains("\nSuccess=1\n"), "hpcc failed its own checks:\n{results}");
+    hpcc::assert_passed(&fabric);
     if transport == Transport::Cordage {
         fabric.assert_carried(1000, 1 << 20);
     }
     elapsed.as_secs_f64()
-}
-
-/// hpcc reads one setting from the start of each line, in a fixed order, and skips the rest.
-fn hpcc_input() -> String {
-    const SETTINGS: [&str; 36] = [
-        "Two ranks",
-        "",
-        "HPL.out",
-        "8 output to a file",
-        "1 matrix",
-        "2000 rows",
-        "1 block size",
-        "80",
-        "0 row-major ranks",
-        "1 grid",
-        "1 row of ranks",
-        "2 columns of ranks",
-        "16.0 residual threshold",
-        "1 panel factorisation",
-        "2 right-looking",
-        "1 recursion limit",
-        "4",
-        "1 panel count",
-        "2",
-        "1 recursive factorisation",
-        "1 Crout",
-        "1 broadcast",
-        "1 modified ring",
-        "1 look-ahead depth",
-        "1",
-        "2 mixed swapping",
-        "64 swap threshold",
-        "0 transposed L1",
-        "0 transposed U",
-        "1 equilibrate",
-        "8 doubles of alignment",
-        "",
-        "0 further PTRANS sizes",
-        "0",
-        "0 further PTRANS block sizes",
-        "0",
-    ];
-    SETTINGS.join("\n") + "\n"
 }
 
 fn mpirun(fabric: &Fabric, transport: Transport) -> Command {
