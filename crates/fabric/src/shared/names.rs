@@ -182,3 +182,50 @@ impl Names {
             .map(|held| held.holder)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table() -> Box<Names> {
+        // SAFETY: it is atomics only, for which zero is valid, and the layout is its own.
+        unsafe {
+            Box::from_raw(std::alloc::alloc_zeroed(std::alloc::Layout::new::<Names>()).cast())
+        }
+    }
+
+    fn id(number: u32) -> EndpointId {
+        EndpointId::new(number).unwrap()
+    }
+
+    #[test]
+    fn rivals_never_hold_one_name_together() {
+        let (names, holders, wins) = (table(), AtomicU32::new(0), AtomicU32::new(0));
+        let name = Name::of_address(Space::Port, [1; 16]);
+        let contend = &|me| {
+            for ticket in (0..20_000).filter_map(|_| names.publish(id(me), &name, |_| true).ok()) {
+                assert_eq!(holders.fetch_add(1, Ordering::SeqCst), 0);
+                wins.fetch_add(1, Ordering::Relaxed);
+                holders.fetch_sub(1, Ordering::SeqCst);
+                names.withdraw(ticket);
+            }
+        };
+        std::thread::scope(|scope| (1..=3).for_each(|me| _ = scope.spawn(move || contend(me))));
+        assert!(wins.into_inner() > 0);
+    }
+
+    #[test]
+    fn a_full_table_says_so_and_a_stale_ticket_withdraws_nothing() {
+        let names = table();
+        let name =
+            |n: usize| Name { space: Space::Port, number: n as u32, flags: 0, address: [0; 16] };
+        let tickets: Vec<_> = (0..SLOTS).map(|n| names.insert(id(1), &name(n)).unwrap()).collect();
+        assert_eq!(names.publish(id(2), &name(SLOTS), |_| false), Err(Unclaimed::Full));
+        names.withdraw(tickets[7]);
+        names.publish(id(1), &name(SLOTS), |_| false).unwrap();
+        names.withdraw(tickets[7]);
+        assert_eq!(names.holders(name(SLOTS)).collect::<Vec<_>>(), [id(1)]);
+        names.withdraw_all(id(1));
+        assert_eq!(names.holders(name(SLOTS)).count(), 0);
+    }
+}

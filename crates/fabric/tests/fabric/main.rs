@@ -1,0 +1,7 @@
+//! The Rust API, between endpoints of one process. What needs separate processes is tested end to end.
+
+mod directory;
+mod links;
+mod memory;
+mod node;
+mod sharing;
