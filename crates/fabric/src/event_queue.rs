@@ -48,6 +48,12 @@ impl<T> EventQueue<T> {
         }
     }
 
+    /// Takes the oldest event, for a caller that has itself waited by reading eight bytes from the
+    /// descriptor. `None` means that the event has been removed since.
+    pub fn pop_after_read(&self) -> Option<T> {
+        self.events.lock().pop_front()
+    }
+
     /// Takes out the events that `unwanted` picks, and returns them in order.
     pub fn remove(&self, mut unwanted: impl FnMut(&T) -> bool) -> Vec<T> {
         let (mut events, mut removed) = (self.events.lock(), Vec::new());

@@ -11,6 +11,7 @@
 mod api;
 mod bitmap;
 mod clock;
+pub mod connection;
 mod endpoint;
 mod engine;
 mod error;

@@ -1,6 +1,6 @@
 //! Queue pair 1: the datagrams that connection managers exchange.
-#![allow(dead_code)]
 
+use std::any::Any;
 use std::time::Duration;
 
 use crate::endpoint::{Endpoint, Task};
@@ -16,7 +16,7 @@ pub(crate) const DATAGRAM_LEN: usize = 256;
 /// The calls come on the progress thread or inside any call of the application's, possibly with an
 /// inbound link locked. They may send datagrams and ask for ticks. They must not poll, nor hold or drop
 /// a [`Device`](crate::Device), which would keep the endpoint attached or detach it from within.
-pub(crate) trait Manager: Send + Sync {
+pub(crate) trait Manager: Any + Send + Sync {
     /// A datagram has arrived. Its sender's death will be reported.
     fn datagram(&self, endpoint: &Endpoint, from: EndpointId, datagram: &[u8; DATAGRAM_LEN]);
 

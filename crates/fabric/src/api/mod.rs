@@ -40,4 +40,4 @@ macro_rules! handle {
         }
     };
 }
-use handle;
+pub(crate) use handle;

@@ -127,12 +127,6 @@ impl Attachment {
         attachment.inbox.seal();
         Ok(attachment)
     }
-
-    /// The endpoint, for something that must not keep it attached.
-    #[allow(dead_code)]
-    pub(crate) fn endpoint(&self) -> &Arc<Endpoint> {
-        &self.endpoint
-    }
 }
 
 impl Deref for Attachment {

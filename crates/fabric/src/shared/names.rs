@@ -21,7 +21,6 @@ pub(crate) enum Space {
     Group = 1,
     XrcDomain,
     /// A connection manager's port. Its number holds the port space and the port.
-    #[allow(dead_code)]
     Port,
 }
 
@@ -153,26 +152,32 @@ impl Names {
     pub(crate) fn find(&self, space: Space, number: u32) -> impl Iterator<Item = Holding> {
         let home = home(space, number);
         let reach = (self.reach[home / 16].load(Ordering::Acquire) as usize).min(SLOTS - 1);
-        (home..=home + reach).filter_map(move |index| {
-            let slot = &self.slots[index % SLOTS];
-            let word = slot.word.load(Ordering::Acquire);
-            let key = slot.key.load(Ordering::Relaxed);
-            let [low, high] =
-                slot.address.each_ref().map(|half| u128::from(half.load(Ordering::Relaxed)));
-            fence(Ordering::Acquire);
-            let whole = word & VISIBLE != 0 && slot.word.load(Ordering::Relaxed) == word;
-            if !(whole && key >> 48 == space as u64 && key as u32 == number) {
-                return None;
-            }
-            let name = Name {
-                space,
-                number,
-                flags: (key >> 32) as u16,
-                address: (high << 64 | low).to_le_bytes(),
-            };
-            let ticket = Ticket { slot: index % SLOTS, word };
-            Some(Holding { holder: EndpointId::new((word >> 32) as u32)?, name, ticket })
-        })
+        (home..=home + reach)
+            .filter_map(move |index| self.read(index % SLOTS, space))
+            .filter(move |held| held.name.number == number)
+    }
+
+    /// All the names of one space.
+    pub(crate) fn all(&self, space: Space) -> impl Iterator<Item = Holding> {
+        (0..SLOTS).filter_map(move |index| self.read(index, space))
+    }
+
+    #[inline]
+    fn read(&self, index: usize, space: Space) -> Option<Holding> {
+        let slot = &self.slots[index];
+        let word = slot.word.load(Ordering::Acquire);
+        let key = slot.key.load(Ordering::Relaxed);
+        let [low, high] =
+            slot.address.each_ref().map(|half| u128::from(half.load(Ordering::Relaxed)));
+        fence(Ordering::Acquire);
+        let whole = word & VISIBLE != 0 && slot.word.load(Ordering::Relaxed) == word;
+        if !(whole && key >> 48 == space as u64) {
+            return None;
+        }
+        let address = (high << 64 | low).to_le_bytes();
+        let name = Name { space, number: key as u32, flags: (key >> 32) as u16, address };
+        let ticket = Ticket { slot: index, word };
+        Some(Holding { holder: EndpointId::new((word >> 32) as u32)?, name, ticket })
     }
 
     /// The endpoints that hold exactly this name.

@@ -1,5 +1,6 @@
 //! The Rust API, between endpoints of one process. What needs separate processes is tested end to end.
 
+mod connection;
 mod directory;
 mod links;
 mod memory;

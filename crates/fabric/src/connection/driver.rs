@@ -1,0 +1,107 @@
+//! Runs an endpoint's protocol machine: carries its datagrams, keeps its time and hands out its events.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use cordage_cm::{Config, ConnectionId, Event, ListenerId};
+use cordage_transport::Lock;
+
+use crate::clock;
+use crate::endpoint::{Endpoint, GUID};
+use crate::management::{DATAGRAM_LEN, Manager};
+use crate::shared::EndpointId;
+
+/// Links rarely lose a datagram, but a full backlog drops requests, and they should not wait for seconds.
+const FIRST_REPEAT: Duration = Duration::from_millis(100);
+
+/// Takes an [`Id`](super::Id)'s events, in order, each with the connection that it is about.
+///
+/// It is called on any thread, with the connection manager locked. It should only queue the event: it
+/// must not block, call the device, or own anything made from the device.
+pub type Sink = Arc<dyn Fn(ConnectionId, Event) + Send + Sync>;
+
+pub(super) struct Driver {
+    state: Lock<State>,
+    /// Counts up from a random start.
+    serial: AtomicU64,
+}
+
+pub(super) struct State {
+    pub machine: cordage_cm::Manager<EndpointId>,
+    pub listeners: BTreeMap<ListenerId, Sink>,
+    pub connections: BTreeMap<ConnectionId, Sink>,
+}
+
+impl Driver {
+    /// The endpoint's driver, which is installed on first use.
+    pub fn of(endpoint: &Endpoint) -> &Self {
+        let manager: &dyn Any =
+            &**endpoint.manager.get_or_init(|| Arc::new(Self::new(endpoint.id)));
+        manager.downcast_ref().expect("no other manager is ever installed")
+    }
+
+    fn new(id: EndpointId) -> Self {
+        let seed = RandomState::new().hash_one(id);
+        let mut config = Config::new(GUID, seed);
+        config.first_repeat = FIRST_REPEAT;
+        let machine = cordage_cm::Manager::new(config);
+        let state = State { machine, listeners: BTreeMap::new(), connections: BTreeMap::new() };
+        Self { state: Lock::new(state), serial: seed.into() }
+    }
+
+    /// A number that this endpoint has not had before, and that another is unlikely to have.
+    pub fn unique(&self) -> u64 {
+        self.serial.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Runs `act` with the time, then does whatever the machine has come to owe.
+    pub fn with<T>(&self, endpoint: &Endpoint, act: impl FnOnce(&mut State, Duration) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = clock::now();
+        let result = act(&mut state, now);
+        while let Some((peer, datagram)) = state.machine.poll_transmit() {
+            // A failure to send counts as a loss. The end of a known peer is reported in due course,
+            // after its last datagrams.
+            if matches!(endpoint.send_management(peer, &datagram), Ok(false))
+                && endpoint.known_peer(peer).is_none()
+            {
+                state.machine.peer_died(now, &peer);
+            }
+        }
+        while let Some((connection, event)) = state.machine.poll_event() {
+            let sink = match &event {
+                Event::Requested { listener, .. } => state.listeners.get(listener),
+                _ => state.connections.get(&connection),
+            };
+            if let Some(sink) = sink {
+                sink(connection, event);
+            }
+        }
+        if let Some(deadline) = state.machine.deadline() {
+            endpoint.tick_manager_by(deadline);
+        }
+        result
+    }
+}
+
+impl Manager for Driver {
+    fn datagram(&self, endpoint: &Endpoint, from: EndpointId, datagram: &[u8; DATAGRAM_LEN]) {
+        // One that cannot be read changes nothing, and there is nobody to tell.
+        let _ = self.with(endpoint, |state, now| state.machine.receive(now, from, datagram));
+    }
+
+    fn peer_died(&self, endpoint: &Endpoint, peer: EndpointId) {
+        self.with(endpoint, |state, now| state.machine.peer_died(now, &peer));
+    }
+
+    fn tick(&self, endpoint: &Endpoint, _: Duration) -> Option<Duration> {
+        self.with(endpoint, |state, now| {
+            state.machine.tick(now, |peer| endpoint.is_unread_by(*peer));
+            state.machine.deadline()
+        })
+    }
+}
