@@ -6,6 +6,7 @@
 mod border;
 mod hooks;
 mod next;
+mod ucma;
 
 /// Runs when the library is loaded, in every process under `cordage run`.
 #[used]

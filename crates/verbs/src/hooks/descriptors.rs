@@ -4,7 +4,9 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use libc::FILE;
 
-use super::view::redirect;
+use super::view::{Place, place, redirect};
+use crate::border::fail;
+use crate::ucma;
 
 hooks! {
     next;
@@ -32,6 +34,44 @@ hooks! {
     fn [freopen, freopen64](path: *const c_char, mode: *const c_char, old: *mut FILE) -> *mut FILE {
         redirect(path, |path| next(path, mode, old))
     }
+
+    fn [write](fd: c_int, bytes: *const u8, len: usize) -> isize {
+        if ucma::is_marked(fd)
+            && !bytes.is_null()
+            && let Some(result) = ucma::write(fd, std::slice::from_raw_parts(bytes, len))
+        {
+            return result.map_or_else(fail, |written| written as isize);
+        }
+        next(fd, bytes, len)
+    }
+
+    fn [close](fd: c_int) -> c_int {
+        if ucma::is_marked(fd) {
+            ucma::close(fd);
+        }
+        next(fd)
+    }
+
+    fn [fstat, fstat64](fd: c_int, status: *mut libc::stat) -> c_int {
+        disguised(next(fd, status), fd, status)
+    }
+
+    fn [__fxstat, __fxstat64](version: c_int, fd: c_int, status: *mut libc::stat) -> c_int {
+        disguised(next(version, fd, status), fd, status)
+    }
+}
+
+/// What every form of `fstat` does with libc's `result`.
+///
+/// # Safety
+/// If that is zero, libc has filled `status` in.
+#[inline]
+unsafe fn disguised(result: c_int, fd: c_int, status: *mut libc::stat) -> c_int {
+    if result == 0 && ucma::is_marked(fd) {
+        // SAFETY: the caller's promise.
+        ucma::disguise(fd, unsafe { &mut *status });
+    }
+    result
 }
 
 /// What every form of `open` does.
@@ -41,9 +81,15 @@ hooks! {
 #[inline]
 unsafe fn open_with(
     path: *const c_char,
-    _flags: c_int,
+    flags: c_int,
     open: impl FnOnce(*const c_char) -> c_int,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    unsafe { redirect(path, open) }
+    unsafe {
+        match place(path) {
+            Place::Elsewhere => open(path),
+            Place::CmDevice => ucma::open(flags).unwrap_or_else(fail),
+            _ => redirect(path, open),
+        }
+    }
 }

@@ -1,0 +1,171 @@
+//! Stands in for `/dev/infiniband/rdma_cm`, beneath the stock librdmacm.
+//!
+//! librdmacm opens the device once for each event channel, and writes commands to it. The hooks bring
+//! those calls here. Ids on cordage's device are the fabric's; those on real devices are the kernel's.
+//!
+//! Locks are taken in this order: the table; the fabric's; a mailbox; a channel's.
+
+mod address;
+mod channel;
+mod command;
+mod convert;
+mod descriptors;
+mod entry;
+mod kernel;
+mod table;
+mod wait;
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use cordage_abi::ucma::{RDMA_USER_CM_CMD_CREATE_ID, RDMA_USER_CM_CMD_GET_EVENT};
+use rustix::process::{Pid, getpid};
+
+use self::channel::Channel;
+use self::command::{Command, Plain};
+pub use self::descriptors::is_marked;
+use self::table::Table;
+use crate::border::{errno, keeping_errno, set_errno};
+
+/// A table and the process that it is of. A child leaves its parent's untouched, lock and all.
+struct Process {
+    id: Pid,
+    table: Mutex<Table>,
+}
+
+/// Null or leaked.
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+
+thread_local! {
+    /// This thread has the table, so any descriptor that it closes is an internal one.
+    static INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// This process's, or else what is there in its place.
+fn process() -> Result<&'static Process, *mut Process> {
+    let found = PROCESS.load(Ordering::Acquire);
+    // SAFETY: it is null or leaked.
+    unsafe { found.as_ref() }.filter(|process| process.id == getpid()).ok_or(found)
+}
+
+fn with_table<T>(work: impl FnOnce(&mut Table) -> Result<T, c_int>) -> Result<T, c_int> {
+    let process = loop {
+        let other = match process() {
+            Ok(process) => break process,
+            Err(other) => other,
+        };
+        let fresh = Box::into_raw(Box::new(Process { id: getpid(), table: Mutex::default() }));
+        // A thread that loses this race leaks one empty table.
+        let _ = PROCESS.compare_exchange(other, fresh, Ordering::AcqRel, Ordering::Acquire);
+    };
+    INSIDE.set(true);
+    let result =
+        keeping_errno(|| catch_unwind(AssertUnwindSafe(|| work(&mut lock(&process.table)))));
+    INSIDE.set(false);
+    result.unwrap_or(Err(libc::EIO))
+}
+
+fn os_error(error: impl Into<std::io::Error>) -> c_int {
+    error.into().raw_os_error().unwrap_or(libc::EIO)
+}
+
+/// Opens the device: makes an event channel. Like the ids on it, it does not survive `exec`.
+pub fn open(flags: c_int) -> Result<RawFd, c_int> {
+    with_table(|table| {
+        let (channel, descriptor) = Channel::open().map_err(os_error)?;
+        if flags & libc::O_NONBLOCK != 0 {
+            rustix::io::ioctl_fionbio(&descriptor, true).map_err(os_error)?;
+        }
+        descriptors::mark(descriptor.as_raw_fd()).ok_or(libc::EMFILE)?;
+        let fd = descriptor.into_raw_fd();
+        table.close(fd);
+        table.channels.insert(fd, channel);
+        Ok(fd)
+    })
+}
+
+/// Puts a channel of this process's own in the place of one that it has inherited.
+fn adopt(table: &mut Table, fd: RawFd) -> Result<(), c_int> {
+    let (channel, descriptor) = Channel::open().map_err(os_error)?;
+    let new = descriptor.as_raw_fd();
+    // SAFETY: these calls take no pointers, and `fd` is the program's channel before and after.
+    let replaced = unsafe {
+        libc::fcntl(new, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL));
+        libc::dup3(new, fd, libc::O_CLOEXEC)
+    };
+    if replaced < 0 {
+        return Err(errno());
+    }
+    table.channels.insert(fd, channel);
+    Ok(())
+}
+
+/// Carries out what is written to a marked descriptor; `None` if that is no channel after all.
+///
+/// # Safety
+/// The addresses in a command are null or as its structure describes them.
+pub unsafe fn write(fd: RawFd, bytes: &[u8]) -> Option<Result<usize, c_int>> {
+    // SAFETY: the caller's promise.
+    let Some(command) = (unsafe { Command::parse(bytes) }) else {
+        // Eight bytes are what an eventfd of the program's own is written.
+        return (bytes.len() != 8 && descriptors::is_plausible(fd)).then_some(Err(libc::EINVAL));
+    };
+    let result = match command.code {
+        RDMA_USER_CM_CMD_GET_EVENT => get_event(fd, command),
+        code => with_table(|table| {
+            if code == RDMA_USER_CM_CMD_CREATE_ID
+                && !table.channels.contains_key(&fd)
+                && descriptors::is_plausible(fd)
+            {
+                adopt(table, fd)?;
+            }
+            table.serve(fd, command)
+        }),
+    };
+    Some(result.map(|()| bytes.len()))
+}
+
+fn get_event(fd: RawFd, command: Command) -> Result<(), c_int> {
+    let response = command.event_response()?;
+    let mixed = with_table(|table| Ok(table.channel(fd)?.kernel.is_some()))?;
+    let saved = errno();
+    loop {
+        wait::wait(fd, mixed)?;
+        if with_table(|table| Ok(table.next_event(fd)?.map(|event| response.give(event.bytes()))))?
+            .is_some()
+        {
+            set_errno(saved);
+            return Ok(());
+        }
+    }
+}
+
+/// Ends the channel of a marked descriptor that is about to be closed.
+pub fn close(fd: RawFd) {
+    // A child of vfork shares the marks and the table with its parent, and must change neither.
+    if !INSIDE.get() && process().is_ok() {
+        descriptors::unmark(fd);
+        let _ = with_table(|table| {
+            table.close(fd);
+            Ok(())
+        });
+    }
+}
+
+/// Makes the status of a marked descriptor that of the character device, which librdmacm checks.
+pub fn disguise(fd: RawFd, status: &mut libc::stat) {
+    if descriptors::is_plausible(fd) {
+        // Where the kernel has the device, librdmacm knows its numbers. Otherwise they are /dev/null's.
+        status.st_rdev =
+            rustix::fs::stat(kernel::DEVICE_PATH).map_or(libc::makedev(1, 3), |real| real.st_rdev);
+        status.st_mode = libc::S_IFCHR | 0o666;
+    }
+}

@@ -1,0 +1,55 @@
+//! Waits for an event as a call on the kernel's device would.
+//!
+//! The calls are libc's, so that a thread can be cancelled in them. Nothing is owned meanwhile.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+
+use crate::border::errno;
+
+unsafe extern "C-unwind" {
+    fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize;
+    fn poll(fds: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
+}
+
+/// Returns when the channel `fd` may have an event. `mixed` says that it is the kernel's channel too.
+pub fn wait(fd: RawFd, mixed: bool) -> Result<(), c_int> {
+    if !mixed {
+        let mut count = 0u64;
+        // SAFETY: the buffer has that size.
+        let got = unsafe { read(fd, (&raw mut count).cast(), size_of::<u64>()) };
+        return if got < 0 { Err(errno()) } else { Ok(()) };
+    }
+    // SAFETY: this command takes no argument.
+    let blocks = unsafe { libc::fcntl(fd, libc::F_GETFL) } & libc::O_NONBLOCK == 0;
+    loop {
+        let mut wanted = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        // SAFETY: there is one entry.
+        match unsafe { poll(&raw mut wanted, 1, if blocks { -1 } else { 0 }) } {
+            0 => return Err(libc::EAGAIN),
+            1 if wanted.revents & libc::POLLNVAL != 0 => return Err(libc::EBADF),
+            1 => return Ok(()),
+            _ => match errno() {
+                libc::EINTR if every_handler_restarts() => {}
+                error => return Err(error),
+            },
+        }
+    }
+}
+
+/// `poll` never restarts and does not say which signal came, so all that could have are asked.
+fn every_handler_restarts() -> bool {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    let interrupts = |signal| {
+        let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+        // SAFETY: this only reads the action. Zeroes, which stay if it fails, mean the default one.
+        let action = unsafe {
+            libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+            action.assume_init()
+        };
+        action.sa_sigaction > libc::SIG_IGN && action.sa_flags & libc::SA_RESTART == 0
+    };
+    let faults = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
+    !(1..=libc::SIGRTMAX()).filter(|signal| !faults.contains(signal)).any(interrupts)
+}
