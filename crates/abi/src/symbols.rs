@@ -71,6 +71,7 @@ pub const VERBS: &[(&CStr, &[&str])] = &[
     (
         c"IBVERBS_1.10",
         &[
+            "ibv_import_device",
             "ibv_import_mr",
             "ibv_import_pd",
             "ibv_query_ece",

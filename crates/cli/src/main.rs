@@ -1,10 +1,13 @@
 //! The `cordage` command.
 
 mod run;
+mod status;
 
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::path::{self, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
 /// An RDMA network card made of software.
@@ -19,26 +22,42 @@ struct Cli {
 enum Command {
     /// Run a program with the RDMA device cordage0
     Run(run::Options),
+    /// Show a fabric's processes, queue pairs and traffic
+    Status(status::Options),
 }
 
 /// The option that every subcommand shares.
 #[derive(Args)]
 struct FabricOption {
     /// The fabric's directory; programs reach each other when they share one
-    #[arg(long, value_name = "DIR", env = "CORDAGE_FABRIC")]
+    /// [default: $CORDAGE_FABRIC, or /dev/shm/cordage-UID]
+    #[arg(long, value_name = "DIR")]
     fabric: Option<PathBuf>,
 }
 
-fn main() -> ExitCode {
-    match Cli::parse().command {
-        Command::Run(options) => {
-            let Err(error) = run::run(options);
-            report(&error, run::exit_status(&error))
-        }
+impl FabricOption {
+    /// The environment's settings with this one on top, and the directory as an absolute path.
+    fn options(self) -> Result<cordage_fabric::Options> {
+        let mut options = cordage_fabric::Options::from_env()?;
+        options.fabric = self.fabric.or(options.fabric).map(path::absolute).transpose()?;
+        Ok(options)
     }
 }
 
-fn report(error: &anyhow::Error, status: u8) -> ExitCode {
-    eprintln!("cordage: {error:#}");
+fn main() -> ExitCode {
+    let (result, status) = match Cli::parse().command {
+        Command::Run(options) => {
+            let Err(error) = run::run(options);
+            let status = run::exit_status(&error);
+            (Err(error), status)
+        }
+        Command::Status(options) => (status::status(options), 1),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader such as `head` has seen enough.
+    if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    let _ = writeln!(io::stderr(), "cordage: {error:#}");
     ExitCode::from(status)
 }

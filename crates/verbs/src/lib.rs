@@ -3,10 +3,13 @@
 //! It has no Rust interface. The `cordage` package links it, with the symbol versions of
 //! [`cordage_abi::symbols`], and embeds the result.
 
+#[macro_use]
 mod border;
+mod endpoint;
 mod hooks;
 mod next;
 mod ucma;
+mod verbs;
 
 /// Runs when the library is loaded, in every process under `cordage run`.
 #[used]

@@ -17,9 +17,11 @@ use std::process::Command;
 
 use anyhow::Result;
 use cordage_abi::symbols::STOCK_LIBRARY;
+use cordage_fabric::Fabric;
 
 use self::cache::{Cache, Tree};
 use self::program::{Program, Refusal};
+pub use self::stock::system_library;
 use crate::FabricOption;
 
 const VERBS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/verbs.so"));
@@ -44,9 +46,10 @@ pub fn run(options: Options) -> Result<Infallible> {
     let program = Program::find(name)?;
     let mut command = Command::new(program.path());
     command.arg0(name).args(arguments);
-    if let Some(fabric) = options.fabric.fabric {
-        command.env("CORDAGE_FABRIC", std::path::absolute(fabric)?);
-    }
+    // A verb can only return an error number, so this is the place to say what is wrong.
+    let fabric = Fabric::open(&options.fabric.options()?)?;
+    fabric.check()?;
+    command.env("CORDAGE_FABRIC", fabric.path());
     inject(&mut command, &program, arguments)?;
     sigpipe::inherit(&mut command);
     Err(Refusal::from_exec(name, &command.exec()).into())

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use cordage_abi::view::{CM_FILE, DEVICE, DEVICE_FILE, ROOT};
+use cordage_abi::view::{CM_FILE, COUNTERS, DEVICE, DEVICE_FILE, PORT_CAPABILITIES, ROOT};
+use cordage_fabric::Port;
 
 use super::cache::Tree;
 
@@ -43,7 +44,18 @@ pub fn add(tree: &mut Tree) {
     tree.line(verbs.join("ibdev"), DEVICE);
 
     let device = parent.join("infiniband").join(DEVICE);
+    let Port { lid, guid, gid, .. } = Port::EMBEDDED;
+    let (lid, guid) = (format!("{lid:#x}"), in_groups(&guid.to_be_bytes()));
+    for counter in COUNTERS {
+        tree.line(device.join("ports/1/counters").join(counter), 0);
+    }
     for (file, text) in [
+        ("node_guid", &*guid),
+        ("sys_image_guid", &guid),
+        ("ports/1/cap_mask", &format!("{PORT_CAPABILITIES:#010x}")),
+        ("ports/1/gids/0", &in_groups(&gid.0)),
+        ("ports/1/lid", &lid),
+        ("ports/1/sm_lid", &lid),
         ("fw_ver", env!("CARGO_PKG_VERSION")),
         ("hca_type", "cordage"),
         ("node_desc", "cordage software RDMA device"),
@@ -59,4 +71,11 @@ pub fn add(tree: &mut Tree) {
     ] {
         tree.line(device.join(file), text);
     }
+}
+
+/// An identifier as the kernel prints it.
+fn in_groups(bytes: &[u8]) -> String {
+    let groups: Vec<_> =
+        bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect();
+    groups.join(":")
 }

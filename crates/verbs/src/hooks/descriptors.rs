@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use libc::FILE;
 
+use super::counters;
 use super::view::{Place, place, redirect};
 use crate::border::fail;
 use crate::ucma;
@@ -28,7 +29,11 @@ hooks! {
     }
 
     fn [fopen, fopen64](path: *const c_char, mode: *const c_char) -> *mut FILE {
-        redirect(path, |path| next(path, mode))
+        let file = redirect(path, |path| next(path, mode));
+        if !file.is_null() {
+            counters::refresh(path, libc::fileno(file));
+        }
+        file
     }
 
     fn [freopen, freopen64](path: *const c_char, mode: *const c_char, old: *mut FILE) -> *mut FILE {
@@ -86,10 +91,12 @@ unsafe fn open_with(
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        match place(path) {
+        let fd = match place(path) {
             Place::Elsewhere => open(path),
             Place::CmDevice => ucma::open(flags).unwrap_or_else(fail),
             _ => redirect(path, open),
-        }
+        };
+        counters::refresh(path, fd);
+        fd
     }
 }

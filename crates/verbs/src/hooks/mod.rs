@@ -42,13 +42,18 @@ macro_rules! hooks {
     };
 }
 
+mod counters;
 mod descriptors;
 mod paths;
+mod signals;
 mod view;
+
+pub use view::without_view;
 
 /// Does at load time what would not be safe in a signal handler.
 pub fn prepare() {
     view::root();
     descriptors::prepare();
     paths::prepare();
+    signals::prepare();
 }

@@ -1,5 +1,6 @@
 //! Decides which paths belong to the view of `/sys` and `/dev`, and where they really are.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
@@ -40,6 +41,18 @@ pub fn root() -> Option<&'static [u8]> {
     })
 }
 
+thread_local! {
+    static HIDDEN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` with this thread seeing the machine as it is.
+pub fn without_view<T>(work: impl FnOnce() -> T) -> T {
+    let before = HIDDEN.replace(true);
+    let result = work();
+    HIDDEN.set(before);
+    result
+}
+
 /// # Safety
 /// `path` is null or a C string.
 #[inline]
@@ -49,7 +62,10 @@ pub unsafe fn place(path: *const c_char) -> Place {
         if path.is_null() || *path as u8 != b'/' || !b"sd/".contains(&(*path.add(1) as u8)) {
             return Place::Elsewhere;
         }
-        classify(CStr::from_ptr(path).to_bytes())
+        match classify(CStr::from_ptr(path).to_bytes()) {
+            place if place != Place::Elsewhere && !HIDDEN.get() => place,
+            _ => Place::Elsewhere,
+        }
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Table {
     ids: BTreeMap<u32, Entry>,
     groups: BTreeMap<u32, Group>,
     /// Kept from the first id on, as librdmacm keeps its contexts.
-    device: Option<Device>,
+    device: Option<Arc<Device>>,
 }
 
 /// An id's membership of a multicast group.
@@ -77,9 +77,7 @@ impl Table {
     fn device(&mut self) -> Result<&Device, c_int> {
         let device = match self.device.take() {
             Some(device) => device,
-            None => Options::from_env()
-                .and_then(|options| Device::open(&options))
-                .map_err(|error| error.errno())?,
+            None => crate::endpoint::device().map_err(|error| error.errno())?,
         };
         Ok(self.device.insert(device))
     }

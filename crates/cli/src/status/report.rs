@@ -1,0 +1,122 @@
+//! The report, whose fields are those of the JSON in `docs/cli.md`.
+
+use std::path::Path;
+
+use cordage_fabric::status::{self, EndpointStatus, QueuePairStatus, Snapshot};
+use cordage_fabric::{Service, State};
+use serde::Serialize;
+
+/// Raised when a field changes its meaning or goes. New fields do not raise it.
+const VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub version: u32,
+    pub fabric: String,
+    pub processes: Vec<Process>,
+    #[serde(with = "Traffic")]
+    pub totals: status::Traffic,
+}
+
+#[derive(Serialize)]
+pub struct Process {
+    pub endpoint: u32,
+    pub pid: u32,
+    pub name: String,
+    pub queue_pairs: Vec<QueuePair>,
+    pub links: Vec<Link>,
+    #[serde(with = "Traffic")]
+    pub traffic: status::Traffic,
+}
+
+#[derive(Serialize)]
+pub struct QueuePair {
+    pub number: u32,
+    pub r#type: &'static str,
+    pub state: &'static str,
+    pub peer: Option<Peer>,
+    #[serde(with = "Traffic")]
+    pub traffic: status::Traffic,
+}
+
+#[derive(Serialize)]
+pub struct Peer {
+    pub lid: u16,
+    pub queue_pair: u32,
+    pub endpoint: Option<u32>,
+    pub pid: Option<u32>,
+}
+
+#[derive(Serialize)]
+pub struct Link {
+    pub from: u32,
+    pub dedicated: bool,
+}
+
+#[derive(Serialize)]
+#[serde(remote = "status::Traffic")]
+struct Traffic {
+    messages_sent: u64,
+    bytes_sent: u64,
+    messages_received: u64,
+    bytes_received: u64,
+    shortcut_operations: u64,
+    retries: u64,
+    rnr_waits: u64,
+    drops: u64,
+}
+
+impl Report {
+    pub fn new(fabric: &Path, snapshot: Snapshot) -> Self {
+        let all = &snapshot.endpoints;
+        let process = |endpoint: &EndpointStatus| Process {
+            endpoint: endpoint.id,
+            pid: endpoint.pid,
+            name: endpoint.name.clone(),
+            queue_pairs: endpoint
+                .queue_pairs
+                .iter()
+                .map(|pair| QueuePair::new(pair, all))
+                .collect(),
+            links: (endpoint.links.iter())
+                .map(|link| Link { from: link.from, dedicated: link.dedicated })
+                .collect(),
+            traffic: endpoint.traffic,
+        };
+        Self {
+            version: VERSION,
+            fabric: fabric.to_string_lossy().into_owned(),
+            processes: all.iter().map(process).collect(),
+            totals: snapshot.totals,
+        }
+    }
+}
+
+impl QueuePair {
+    fn new(pair: &QueuePairStatus, endpoints: &[EndpointStatus]) -> Self {
+        let owner = endpoints.iter().find(|endpoint| Some(endpoint.id) == pair.peer_endpoint);
+        let (endpoint, pid) = owner.map(|owner| (owner.id, owner.pid)).unzip();
+        Self {
+            number: pair.number,
+            r#type: match pair.service {
+                Service::Rc => "RC",
+                Service::Uc => "UC",
+                Service::Ud => "UD",
+                Service::XrcSend => "XRC_SEND",
+                Service::XrcReceive => "XRC_RECV",
+                _ => "UNKNOWN",
+            },
+            state: match pair.state {
+                State::Reset => "RESET",
+                State::Init => "INIT",
+                State::Rtr => "RTR",
+                State::Rts => "RTS",
+                State::Sqd => "SQD",
+                State::Sqe => "SQE",
+                State::Error => "ERR",
+            },
+            peer: pair.peer.map(|(lid, queue_pair)| Peer { lid, queue_pair, endpoint, pid }),
+            traffic: pair.traffic,
+        }
+    }
+}

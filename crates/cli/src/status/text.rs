@@ -1,0 +1,77 @@
+//! The report for people.
+
+use std::fmt;
+
+use super::report::{QueuePair, Report};
+
+const HEADINGS: [&str; 9] =
+    ["QP", "TYPE", "STATE", "PEER", "SENT", "RECEIVED", "RETRIES", "RNR", "DROPS"];
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (totals, processes) = (&self.totals, self.processes.len());
+        let plural = if processes == 1 { "" } else { "es" };
+        // Names are escaped, so that none can send commands to the terminal.
+        writeln!(f, "Fabric {}: {processes} process{plural}", self.fabric.escape_debug())?;
+        writeln!(
+            f,
+            "In all: sent {}, received {}, {} retries, {} RNR waits, {} drops",
+            amount(totals.messages_sent, totals.bytes_sent),
+            amount(totals.messages_received, totals.bytes_received),
+            totals.retries,
+            totals.rnr_waits,
+            totals.drops,
+        )?;
+        for process in &self.processes {
+            writeln!(f, "\n{} (pid {})", process.name.escape_debug(), process.pid)?;
+            if process.queue_pairs.is_empty() {
+                writeln!(f, "  no queue pairs")?;
+            } else {
+                table(f, &process.queue_pairs)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn table(f: &mut fmt::Formatter<'_>, pairs: &[QueuePair]) -> fmt::Result {
+    let rows: Vec<_> =
+        [HEADINGS.map(String::from)].into_iter().chain(pairs.iter().map(row)).collect();
+    let widths: [usize; HEADINGS.len()] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    for row in &rows {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
+        writeln!(f, "{}", cells.collect::<String>().trim_end())?;
+    }
+    Ok(())
+}
+
+fn row(pair: &QueuePair) -> [String; HEADINGS.len()] {
+    let traffic = &pair.traffic;
+    let peer = pair.peer.as_ref().map_or("-".to_owned(), |peer| match peer.pid {
+        Some(pid) => format!("{:#08x} (pid {pid})", peer.queue_pair),
+        None => format!("{:#08x} (gone)", peer.queue_pair),
+    });
+    [
+        format!("{:#08x}", pair.number),
+        pair.r#type.to_owned(),
+        pair.state.to_owned(),
+        peer,
+        amount(traffic.messages_sent, traffic.bytes_sent),
+        amount(traffic.messages_received, traffic.bytes_received),
+        traffic.retries.to_string(),
+        traffic.rnr_waits.to_string(),
+        traffic.drops.to_string(),
+    ]
+}
+
+fn amount(messages: u64, bytes: u64) -> String {
+    format!("{messages} ({})", size(bytes))
+}
+
+/// A number of bytes in the largest unit that it fills.
+pub fn size(bytes: u64) -> String {
+    let power = bytes.checked_ilog(1024).unwrap_or(0);
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
+    format!("{:.*} {unit}", usize::from(power > 0), bytes as f64 / 1024f64.powi(power as i32))
+}

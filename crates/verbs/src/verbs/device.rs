@@ -1,0 +1,124 @@
+//! The device list: cordage's device, then the machine's own.
+
+use std::ffi::c_char;
+use std::ptr;
+
+use cordage_abi::view::{DEVICE, DEVICE_FILE};
+
+use super::exports::stock;
+use super::prelude::*;
+use crate::hooks::without_view;
+
+type List = *mut *mut ibv_device;
+
+#[repr(C)]
+struct Listed {
+    c: ibv_device,
+    /// Vendors' libraries look here to see whether a device is theirs.
+    _private: [usize; 32],
+}
+
+static OURS: Listed = Listed {
+    c: ibv_device {
+        _ops: [0; 2],
+        node_type: IBV_NODE_CA,
+        transport_type: IBV_TRANSPORT_IB,
+        name: c_string("", DEVICE),
+        dev_name: c_string("", DEVICE_FILE),
+        dev_path: c_string("/sys/class/infiniband_verbs/", DEVICE_FILE),
+        ibdev_path: c_string("/sys/class/infiniband/", DEVICE),
+    },
+    _private: [0; 32],
+};
+
+pub const fn c_string<const N: usize>(first: &str, second: &str) -> [u8; N] {
+    let mut text = [0; N];
+    let (start, rest) = text.split_at_mut(first.len());
+    start.copy_from_slice(first.as_bytes());
+    rest.split_at_mut(second.len()).0.copy_from_slice(second.as_bytes());
+    text
+}
+
+#[inline(always)]
+pub fn ours() -> *mut ibv_device {
+    (&raw const OURS).cast_mut().cast()
+}
+
+/// The stock library's list, and its length. It would only complain about the view.
+fn real_devices() -> (List, usize) {
+    let mut count: c_int = 0;
+    // SAFETY: the count is writable.
+    let list = without_view(|| unsafe { stock::ibv_get_device_list(&raw mut count) });
+    list.filter(|list| !list.is_null()).map_or((ptr::null_mut(), 0), |list| (list, count as usize))
+}
+
+/// The list is one `malloc` block, as the stock library's is, because some programs `free` it.
+pub fn list(count: Option<Out<'_, c_int>>) -> Result<List> {
+    let (real, len) = real_devices();
+    // SAFETY: the stock list is null or a `malloc` block of `len` devices, which move to the new one.
+    let list = unsafe {
+        let list: List = libc::calloc(len + 2, size_of::<*mut ibv_device>()).cast();
+        if list.is_null() {
+            free_list(real)?;
+            return Err(NO_MEMORY);
+        }
+        list.write(ours());
+        list.add(1).copy_from(array(real, len)?.as_ptr(), len);
+        libc::free(real.cast());
+        list
+    };
+    if let Some(count) = count {
+        count.write(len as c_int + 1);
+    }
+    Ok(list)
+}
+
+/// Takes our device out, wherever the program has sorted it to, and leaves the rest to the stock library.
+pub unsafe fn free_list(list: List) -> Result<()> {
+    require(!list.is_null(), INVALID)?;
+    // SAFETY: the list is a `malloc` block that ends with a null pointer.
+    unsafe {
+        let mut kept = 0;
+        for device in (0..).map(|index| *list.add(index)).take_while(|device| !device.is_null()) {
+            list.add(kept).write(device);
+            kept += usize::from(device != ours());
+        }
+        list.add(kept).write(ptr::null_mut());
+        if stock::ibv_free_device_list(list).is_none() {
+            libc::free(list.cast());
+        }
+    }
+    Ok(())
+}
+
+pub fn name(device: &ibv_device) -> Result<*mut c_char> {
+    Ok(device.name.as_ptr().cast_mut().cast())
+}
+
+pub fn guid(_: &ibv_device) -> Result<u64> {
+    Ok(fabric::Port::EMBEDDED.guid.to_be())
+}
+
+/// The kernel has no index for it. librdmacm then goes by its GUID.
+pub fn index(_: &ibv_device) -> Result<c_int> {
+    Ok(-1)
+}
+
+/// Only real devices need preparing for `fork`, since cordage pins no memory.
+fn for_real_devices<T>(ask: unsafe fn() -> Option<T>) -> Option<T> {
+    let (list, len) = real_devices();
+    // SAFETY: the list is null or the stock library's, and `ask` is a verb without arguments.
+    unsafe {
+        let _ = free_list(list);
+        if len > 0 { ask() } else { None }
+    }
+}
+
+pub fn fork_init() -> Result<()> {
+    let errno = for_real_devices(stock::ibv_fork_init).unwrap_or(0);
+    require(errno == 0, Errno(errno))
+}
+
+pub fn fork_status() -> Result<u32> {
+    Ok(for_real_devices(stock::ibv_is_fork_initialized).unwrap_or(IBV_FORK_UNNEEDED))
+}
