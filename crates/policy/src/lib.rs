@@ -1,7 +1,12 @@
 //! Who may send what to whom, and how fast.
 //!
-//! The crate does no I/O and reads no clock. [`Tables`] decide on each frame.
+//! A [`Config`] is the operator's file. The [`Governor`] turns it into [`Tables`], which decide on each
+//! frame. The crate does no I/O and reads no clock: every `now` is in nanoseconds on one monotonic clock.
 
+pub mod config;
+pub mod governor;
 pub mod tables;
 
+pub use config::{Config, ConfigError, Mode, Name, Priority};
+pub use governor::{Governor, Identity, Refusal, Resource, Seat, State};
 pub use tables::{Crossing, Frame, Reason, Tables, Verdict};

@@ -157,7 +157,7 @@ impl Occupant {
 pub struct Bucket {
     /// The tick at which all that has passed is paid for.
     pub due: AtomicU64,
-    /// The ticks for one unit, shifted left by [`COST_SHIFT`]. Below 2^43; zero for no limit.
+    /// The ticks for one unit, shifted left by [`COST_SHIFT`]. Zero for no limit; for a byte, below 2^43.
     pub cost: AtomicU64,
     /// The burst, in ticks.
     pub tolerance: AtomicU64,

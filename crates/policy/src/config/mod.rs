@@ -1,0 +1,242 @@
+//! The daemon's config file.
+
+mod parse;
+mod render;
+mod units;
+mod value;
+
+use std::path::PathBuf;
+
+use serde::{Serialize, Serializer};
+
+use crate::tables::allow;
+pub(crate) use units::MIN_RATE;
+pub use value::ConfigError;
+pub(crate) use value::quote;
+
+/// The longest config, in bytes.
+pub const MAX_LEN: usize = 1 << 20;
+/// The default burst is what a rate gives in this time, so a sender that wakes late loses nothing.
+pub(crate) const BURST_NS: u64 = 4_000_000;
+
+/// A name that the caller of [`Config::parse`] is asked to look up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Name<'a> {
+    /// A user's.
+    User(&'a str),
+    /// A group's.
+    Group(&'a str),
+}
+
+/// A checked policy. The default is that of an empty file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Config {
+    /// The `[daemon]` section.
+    pub daemon: Daemon,
+    /// The `[device]` section.
+    pub device: Device,
+    /// In the file's order.
+    pub tenants: Vec<Tenant>,
+}
+
+/// The daemon's own settings.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Daemon {
+    /// The user that it drops to.
+    pub user: Option<Principal>,
+    /// The operator's BPF object, to be linked into the gate.
+    pub bpf_policy: Option<PathBuf>,
+    /// What becomes of users that no tenant names.
+    pub other_users: OtherUsers,
+}
+
+/// What all tenants share.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Device {
+    /// The cap that weights divide, in bits a second.
+    #[serde(rename = "bits_per_second")]
+    pub rate: Option<u64>,
+}
+
+/// One tenant's members and policy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Tenant {
+    /// Its name.
+    pub name: String,
+    /// The users that belong to it.
+    pub users: Vec<Principal>,
+    /// The groups whose members belong to it.
+    pub groups: Vec<Principal>,
+    /// A socket, all of whose clients belong to it.
+    pub socket: Option<PathBuf>,
+    /// Bits a second, with a burst in bytes.
+    #[serde(rename = "bit_rate")]
+    pub rate: Option<Rate>,
+    /// Messages a second, with a burst in messages.
+    pub message_rate: Option<Rate>,
+    /// Its weight on a capped device.
+    pub weight: u32,
+    /// Its class.
+    pub priority: Priority,
+    /// Whom it may reach. The first entry is for itself.
+    pub reach: Vec<Reach>,
+    /// The most endpoints.
+    pub max_endpoints: Option<u64>,
+    /// The most queue pairs.
+    pub max_queue_pairs: Option<u64>,
+    /// The most registered bytes.
+    pub max_memory: Option<u64>,
+    /// The modes that it may use, fastest first.
+    pub modes: Vec<Mode>,
+}
+
+impl Tenant {
+    /// A tenant without members or limits, which reaches only itself.
+    pub(crate) fn unlimited(name: String) -> Self {
+        Self {
+            reach: vec![Reach { tenant: Some(name.clone()), operations: Operations::ALL }],
+            name,
+            users: Vec::new(),
+            groups: Vec::new(),
+            socket: None,
+            rate: None,
+            message_rate: None,
+            weight: 1,
+            priority: Priority::Normal,
+            max_endpoints: None,
+            max_queue_pairs: None,
+            max_memory: None,
+            modes: vec![Mode::Direct, Mode::Gate, Mode::Relay],
+        }
+    }
+
+    /// What it may ask of the tenant with this name.
+    pub fn operations_on(&self, name: &str) -> Operations {
+        let entry = |tenant| self.reach.iter().find(|entry| entry.tenant.as_deref() == tenant);
+        entry(Some(name)).or_else(|| entry(None)).map_or(Operations(0), |entry| entry.operations)
+    }
+}
+
+impl Config {
+    /// Why the tenant may not use a mode: the end of a sentence.
+    pub(crate) fn objection(&self, tenant: &Tenant, mode: Mode) -> Option<&'static str> {
+        if !tenant.modes.contains(&mode) {
+            return Some("its `modes` leave that out");
+        }
+        let enforced = [
+            (tenant.rate.is_some(), "it has a rate to enforce"),
+            (tenant.message_rate.is_some(), "it has a message rate to enforce"),
+            (self.device.rate.is_some(), "it shares a capped device"),
+            (
+                tenant.operations_on(&tenant.name) != Operations::ALL,
+                "its operations are restricted",
+            ),
+            (self.daemon.bpf_policy.is_some(), "a BPF policy has to see every frame"),
+        ];
+        enforced.into_iter().find(|(holds, _)| *holds && mode == Mode::Direct).map(|(_, why)| why)
+    }
+}
+
+/// A user or a group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Principal {
+    /// Its number.
+    pub id: u32,
+    /// Its name, if the file gave that.
+    pub name: Option<String>,
+}
+
+/// A rate with its burst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Rate {
+    /// Bits or messages.
+    pub per_second: u64,
+    /// Bytes or messages.
+    pub burst: u64,
+}
+
+/// Permission to make requests of a tenant on this host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Reach {
+    /// `None` stands for every tenant that has no entry of its own.
+    pub tenant: Option<String>,
+    /// Which requests.
+    pub operations: Operations,
+}
+
+/// A set of operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operations(pub(crate) u8);
+
+impl Operations {
+    /// Every operation.
+    pub const ALL: Self = Self(allow::ALL);
+    const WORDS: [(&str, u8); 4] = [
+        ("send", allow::SEND),
+        ("write", allow::WRITE),
+        ("read", allow::READ),
+        ("atomic", allow::ATOMIC),
+    ];
+
+    /// The members' names.
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        Self::WORDS.into_iter().filter(move |(_, bit)| self.0 & bit != 0).map(|(name, _)| name)
+    }
+}
+
+impl Serialize for Operations {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.names())
+    }
+}
+
+/// How a frame leaves a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// The sender writes the receiver's ring.
+    Direct,
+    /// The kernel decides and copies.
+    Gate,
+    /// The daemon decides and copies.
+    Relay,
+}
+
+impl Mode {
+    /// Its word in the config and on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Gate => "gate",
+            Self::Relay => "relay",
+        }
+    }
+}
+
+/// A tenant's class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Priority {
+    /// It shares what the latency class leaves.
+    Normal,
+    /// It is served first.
+    Latency,
+}
+
+/// What becomes of users that no tenant names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum OtherUsers {
+    /// Each is an unlimited tenant that reaches only itself.
+    #[default]
+    Isolate,
+    /// They cannot attach.
+    Refuse,
+}

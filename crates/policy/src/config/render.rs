@@ -1,0 +1,125 @@
+//! The effective policy, for people and for programs.
+
+use std::fmt::{self, Display, Formatter};
+
+use serde::Serialize;
+
+use super::units::{show_rate, show_size};
+use super::{Config, Mode, Operations, OtherUsers, Principal, Priority, Reach, Tenant};
+
+/// The version of the JSON rendering.
+const JSON_VERSION: u32 = 1;
+
+impl Config {
+    /// The policy as JSON, with every default filled in.
+    pub fn to_json(&self) -> String {
+        #[derive(Serialize)]
+        struct Document<'a> {
+            version: u32,
+            #[serde(flatten)]
+            config: &'a Config,
+            warnings: Vec<String>,
+        }
+        let document = Document { version: JSON_VERSION, config: self, warnings: self.warnings() };
+        serde_json::to_string_pretty(&document).expect("a config's paths come from text")
+    }
+
+    /// Sentences about what is allowed but unlikely to be meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for tenant in &self.tenants {
+            let mut warn = |what| warnings.push(format!("tenant {} {what}", tenant.name));
+            if tenant.users.is_empty() && tenant.groups.is_empty() && tenant.socket.is_none() {
+                warn("has no users, groups or socket, so nobody belongs to it");
+            }
+            match (self.device.rate, tenant.rate) {
+                (None, _) if tenant.weight != 1 => {
+                    warn("has a weight, which does nothing until [device] has a rate");
+                }
+                (Some(_), None) if tenant.priority == Priority::Latency => {
+                    warn(
+                        "is served first and has no rate, so it can take nearly all of the device",
+                    );
+                }
+                (Some(cap), Some(rate)) if rate.per_second > cap => {
+                    warn("has a rate above the device's");
+                }
+                _ => {}
+            }
+        }
+        warnings
+    }
+
+    fn show_tenant(&self, f: &mut Formatter<'_>, tenant: &Tenant) -> fmt::Result {
+        writeln!(f, "\ntenant {}", tenant.name)?;
+        row(f, "users", list(&tenant.users, ", "))?;
+        row(f, "groups", list(&tenant.groups, ", "))?;
+        row(f, "socket", tenant.socket.as_ref().map(|path| path.display()))?;
+        let rate = tenant.rate.map_or("unlimited".into(), |rate| {
+            format!("{}, burst {}", show_rate(rate.per_second), show_size(rate.burst))
+        });
+        row(f, "rate", Some(rate))?;
+        let messages =
+            tenant.message_rate.map(|r| format!("{}/s, burst {}", r.per_second, r.burst));
+        row(f, "message rate", messages)?;
+        row(f, "weight", self.device.rate.map(|_| tenant.weight))?;
+        row(f, "priority", (tenant.priority == Priority::Latency).then_some("latency"))?;
+        row(f, "reach", list(&tenant.reach, "; "))?;
+        row(f, "endpoints", tenant.max_endpoints.map(|most| format!("at most {most}")))?;
+        row(f, "queue pairs", tenant.max_queue_pairs.map(|most| format!("at most {most}")))?;
+        row(f, "memory", tenant.max_memory.map(|most| format!("at most {}", show_size(most))))?;
+        let usable = tenant.modes.iter().filter(|mode| self.objection(tenant, **mode).is_none());
+        let mut modes = usable.map(|mode| mode.name()).collect::<Vec<_>>().join(", ");
+        if tenant.modes.contains(&Mode::Direct)
+            && let Some(why) = self.objection(tenant, Mode::Direct)
+        {
+            modes += &format!(" (not direct: {why})");
+        }
+        row(f, "modes", Some(modes))
+    }
+}
+
+fn row(f: &mut Formatter<'_>, label: &str, value: Option<impl Display>) -> fmt::Result {
+    value.map_or(Ok(()), |value| writeln!(f, "  {label:<14}{value}"))
+}
+
+fn list(items: &[impl Display], separator: &str) -> Option<String> {
+    let items: Vec<_> = items.iter().map(ToString::to_string).collect();
+    (!items.is_empty()).then(|| items.join(separator))
+}
+
+/// The policy as lines of text, without the [warnings](Config::warnings).
+impl Display for Config {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "daemon")?;
+        row(f, "user", self.daemon.user.as_ref())?;
+        row(f, "BPF policy", self.daemon.bpf_policy.as_ref().map(|path| path.display()))?;
+        let others = match self.daemon.other_users {
+            OtherUsers::Isolate => "each is a tenant that reaches only itself",
+            OtherUsers::Refuse => "refused",
+        };
+        row(f, "other users", Some(others))?;
+        row(f, "device rate", Some(self.device.rate.map_or("unlimited".into(), show_rate)))?;
+        self.tenants.iter().try_for_each(|tenant| self.show_tenant(f, tenant))
+    }
+}
+
+impl Display for Principal {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => write!(f, "{name} ({})", self.id),
+            None => write!(f, "{}", self.id),
+        }
+    }
+}
+
+impl Display for Reach {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(self.tenant.as_deref().unwrap_or("every other tenant"))?;
+        match self.operations {
+            Operations::ALL => Ok(()),
+            Operations(0) => f.write_str(" (nothing)"),
+            some => write!(f, " ({})", some.names().collect::<Vec<_>>().join(", ")),
+        }
+    }
+}
