@@ -1,7 +1,9 @@
 //! The report, whose fields are those of the JSON in `docs/cli.md`.
 
+use std::net::IpAddr;
 use std::path::Path;
 
+use cordage_fabric::connection::{Listening, Space};
 use cordage_fabric::status::{self, EndpointStatus, QueuePairStatus, Snapshot};
 use cordage_fabric::{Service, State};
 use serde::Serialize;
@@ -25,6 +27,7 @@ pub struct Process {
     pub name: String,
     pub queue_pairs: Vec<QueuePair>,
     pub links: Vec<Link>,
+    pub listeners: Vec<Listener>,
     #[serde(with = "Traffic")]
     pub traffic: status::Traffic,
 }
@@ -54,6 +57,13 @@ pub struct Link {
 }
 
 #[derive(Serialize)]
+pub struct Listener {
+    pub space: &'static str,
+    pub address: IpAddr,
+    pub port: u16,
+}
+
+#[derive(Serialize)]
 #[serde(remote = "status::Traffic")]
 struct Traffic {
     messages_sent: u64,
@@ -67,7 +77,7 @@ struct Traffic {
 }
 
 impl Report {
-    pub fn new(fabric: &Path, snapshot: Snapshot) -> Self {
+    pub fn new(fabric: &Path, snapshot: Snapshot, listeners: &[Listening]) -> Self {
         let all = &snapshot.endpoints;
         let process = |endpoint: &EndpointStatus| Process {
             endpoint: endpoint.id,
@@ -81,6 +91,10 @@ impl Report {
             links: (endpoint.links.iter())
                 .map(|link| Link { from: link.from, dedicated: link.dedicated })
                 .collect(),
+            listeners: (listeners.iter())
+                .filter(|listener| listener.endpoint == endpoint.id)
+                .map(Listener::new)
+                .collect(),
             traffic: endpoint.traffic,
         };
         Self {
@@ -89,6 +103,19 @@ impl Report {
             processes: all.iter().map(process).collect(),
             totals: snapshot.totals,
         }
+    }
+}
+
+impl Listener {
+    fn new(listening: &Listening) -> Self {
+        let space = match listening.space {
+            Space::Tcp => "TCP",
+            Space::Udp => "UDP",
+            Space::Ipoib => "IPOIB",
+            Space::InfiniBand => "IB",
+            _ => "UNKNOWN",
+        };
+        Self { space, address: listening.address.ip(), port: listening.address.port() }
     }
 }
 

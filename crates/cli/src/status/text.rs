@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::report::{QueuePair, Report};
+use super::report::{Listener, QueuePair, Report};
 
 const HEADINGS: [&str; 9] =
     ["QP", "TYPE", "STATE", "PEER", "SENT", "RECEIVED", "RETRIES", "RNR", "DROPS"];
@@ -24,6 +24,9 @@ impl fmt::Display for Report {
         )?;
         for process in &self.processes {
             writeln!(f, "\n{} (pid {})", process.name.escape_debug(), process.pid)?;
+            for Listener { space, address, port } in &process.listeners {
+                writeln!(f, "  listens on {address} port {port} ({space} port space)")?;
+            }
             if process.queue_pairs.is_empty() {
                 writeln!(f, "  no queue pairs")?;
             } else {
