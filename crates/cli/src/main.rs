@@ -1,5 +1,6 @@
 //! The `cordage` command.
 
+mod doctor;
 mod run;
 mod status;
 
@@ -24,6 +25,8 @@ enum Command {
     Run(run::Options),
     /// Show a fabric's processes, queue pairs and traffic
     Status(status::Options),
+    /// Check what this machine allows, and run a quick self-test
+    Doctor(doctor::Options),
 }
 
 /// The option that every subcommand shares.
@@ -52,6 +55,7 @@ fn main() -> ExitCode {
             (Err(error), status)
         }
         Command::Status(options) => (status::status(options), 1),
+        Command::Doctor(options) => (doctor::doctor(options), 1),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen enough.

@@ -9,6 +9,7 @@ use anyhow::Result;
 use cordage_fabric::Fabric;
 
 use self::report::Report;
+pub use self::text::size;
 use crate::FabricOption;
 
 #[derive(clap::Args)]
