@@ -45,7 +45,7 @@ pub fn to_c(address: &Address, port_num: u8) -> ibv_ah_attr {
 }
 
 pub fn create(pd: Handle<Pd>, address: &ibv_ah_attr) -> Result<*mut ibv_ah> {
-    let draft = Draft::within(&pd)?;
+    let draft = Draft::within(&pd);
     let c = ibv_ah { pd: pd.c(), handle: draft.number(), ..Default::default() };
     draft.finish(c, Ah(from_c(address)?))
 }

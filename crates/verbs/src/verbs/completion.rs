@@ -76,7 +76,7 @@ pub unsafe fn create_extended(
     require(request.wc_flags & !u64::from(FIELDS) == 0, UNSUPPORTED)?;
     require(request.comp_vector < VECTORS as u32, INVALID)?;
 
-    let mut draft = Draft::new(context)?;
+    let mut draft = Draft::new(context);
     channel.map_or(Ok(()), |channel| draft.uses(channel))?;
     if let Some(parent) = parent {
         draft.uses(parent)?;

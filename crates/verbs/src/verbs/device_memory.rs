@@ -35,7 +35,8 @@ impl Dm {
 
     fn locate_copy(&self, offset: u64, len: usize, host: *const c_void) -> Result<*mut u8> {
         let memory = self.locate(offset, len).ok_or(Errno(libc::EFAULT))?;
-        require(offset.is_multiple_of(WORD) && !host.is_null(), INVALID).map(|()| memory)
+        require((offset | len as u64).is_multiple_of(WORD) && !host.is_null(), INVALID)
+            .map(|()| memory)
     }
 }
 
@@ -55,7 +56,7 @@ pub fn create(context: &Context, request: &ibv_alloc_dm_attr) -> Result<*mut ibv
     require(request.log_align_req <= SIZE.ilog2(), INVALID)?;
     let align = MIN_ALIGN.max(1 << request.log_align_req);
     let layout = Layout::from_size_align(len, align).map_err(|_| INVALID)?;
-    let (draft, budget) = (Draft::new(context)?, context.device_memory.clone());
+    let (draft, budget) = (Draft::new(context), context.device_memory.clone());
     let take = |taken: usize| Some(taken + len).filter(|&taken| taken <= SIZE);
     budget.fetch_update(Relaxed, Relaxed, take).map_err(|_| NO_MEMORY)?;
     // SAFETY: the layout is not empty.

@@ -65,7 +65,7 @@ impl Allocator {
 }
 
 pub fn create(context: &Context) -> Result<*mut ibv_pd> {
-    let draft = Draft::new(context)?;
+    let draft = Draft::new(context);
     let domain = Arc::new(context.device.protection_domain()?);
     let c = ibv_pd { handle: draft.number(), ..Default::default() };
     draft.finish(c, Pd { domain, allocator: None, single_threaded: false })
@@ -83,7 +83,7 @@ pub unsafe fn create_parent(
     // SAFETY: the caller's promise.
     let (pd, td): (Handle<Pd>, Option<Handle<Td>>) =
         unsafe { (FromC::from_c(request.pd)?, FromC::from_c(request.td)?) };
-    let mut draft = Draft::new(context)?;
+    let mut draft = Draft::new(context);
     draft.uses(pd)?;
     td.map_or(Ok(()), |td| draft.uses(td))?;
 
@@ -100,7 +100,7 @@ pub unsafe fn create_parent(
 
 pub fn create_thread_domain(context: &Context, request: &ibv_td_init_attr) -> Result<*mut ibv_td> {
     only(request.comp_mask, 0, INVALID)?;
-    Draft::new(context)?.finish(ibv_td::default(), Td)
+    Draft::new(context).finish(ibv_td::default(), Td)
 }
 
 pub fn open_xrc(context: &Context, request: &ibv_xrcd_init_attr) -> Result<*mut ibv_xrcd> {
@@ -117,5 +117,5 @@ pub fn open_xrc(context: &Context, request: &ibv_xrcd_init_attr) -> Result<*mut 
             context.device.shared_xrc_domain(file, flag(libc::O_CREAT), flag(libc::O_EXCL))?
         }
     };
-    Draft::new(context)?.finish(ibv_xrcd::default(), Xrcd(domain))
+    Draft::new(context).finish(ibv_xrcd::default(), Xrcd(domain))
 }

@@ -19,7 +19,7 @@ impl Object for Channel {
 pub fn create_channel(context: &Context) -> Result<*mut ibv_comp_channel> {
     let channel = context.device.completion_channel()?;
     let c = ibv_comp_channel { fd: channel.events().as_fd().as_raw_fd(), ..Default::default() };
-    Draft::new(context)?.finish(c, Channel(channel))
+    Draft::new(context).finish(c, Channel(channel))
 }
 
 /// Waits for an event that `deliver` accepts.

@@ -135,19 +135,14 @@ pub struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(context: &'a Context) -> Result<Self> {
-        if context.device.is_inherited() {
-            return Err(fabric::Error::Inherited.into());
-        }
+    pub fn new(context: &'a Context) -> Self {
         let tag = context.objects.last_tag.fetch_add(1, Ordering::Relaxed) + 1;
-        Ok(Self { context, tag, uses: Vec::new(), allocator: None })
+        Self { context, tag, uses: Vec::new(), allocator: None }
     }
 
     /// An object in a protection domain.
-    pub fn within(pd: &'a Handle<Pd>) -> Result<Self> {
-        let mut draft = Self::new(pd.context())?;
-        draft.uses(*pd)?;
-        Ok(draft)
+    pub fn within(pd: &'a Handle<Pd>) -> Self {
+        Self { uses: vec![pd.hold()], ..Self::new(pd.context()) }
     }
 
     pub fn tag(&self) -> u64 {

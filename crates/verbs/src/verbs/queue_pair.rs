@@ -66,8 +66,7 @@ pub unsafe fn create_extended(
         require(!has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || (*request).create_flags == 0, UNSUPPORTED)?;
         if (*request).qp_type == IBV_QPT_XRC_RECV {
             require(has(IBV_QP_INIT_ATTR_XRCD), INVALID)?;
-            let (xrcd, mut draft) =
-                (Handle::<Xrcd>::from_c((*request).xrcd)?, Draft::new(context)?);
+            let (xrcd, mut draft) = (Handle::<Xrcd>::from_c((*request).xrcd)?, Draft::new(context));
             draft.uses(xrcd)?;
             let c = ibv_qp { qp_context: (*request).qp_context, ..Default::default() };
             return Qp::new(xrcd.0.target(draft.tag())?, Service::XrcReceive).finish(draft, c);
@@ -98,7 +97,7 @@ unsafe fn make(
         let shared = if receiving { FromC::from_c(request.srq)? } else { None };
         (FromC::from_c(request.send_cq)?, FromC::from_c(receives)?, shared)
     };
-    let mut draft = Draft::within(&pd)?;
+    let mut draft = Draft::within(&pd);
     draft.allocate_from(pd);
     draft.uses(sends)?;
     draft.uses(receives)?;
@@ -147,7 +146,7 @@ pub unsafe fn open(context: &Context, request: &ibv_qp_open_attr) -> Result<*mut
     require(request.comp_mask & NEEDED == NEEDED && request.qp_type == IBV_QPT_XRC_RECV, INVALID)?;
     // SAFETY: the caller's promise.
     let xrcd = unsafe { Handle::<Xrcd>::from_c(request.xrcd)? };
-    let mut draft = Draft::new(context)?;
+    let mut draft = Draft::new(context);
     draft.uses(xrcd)?;
     let pair = xrcd.0.open_target(request.qp_num)?;
     let mut c = ibv_qp { state: pair.query()?.state as u32, ..Default::default() };

@@ -66,7 +66,7 @@ pub unsafe fn register_as(
     start: u64,
     flags: u32,
 ) -> Result<*mut ibv_mr> {
-    let (draft, access) = (Draft::new(pd.context())?, access(flags)?);
+    let (draft, access) = (Draft::new(pd.context()), access(flags)?);
     // SAFETY: registering memory is the program's leave to use it.
     let region = unsafe { pd.domain.register_raw(at as u64, len as u64, start, access)? };
     let registration = Registration { region, start, access, _domain: pd.hold(), on_device: false };
@@ -80,7 +80,7 @@ pub fn register_device_memory(
     len: usize,
     flags: u32,
 ) -> Result<*mut ibv_mr> {
-    let (mut draft, access) = (Draft::new(pd.context())?, access(flags)?);
+    let (mut draft, access) = (Draft::new(pd.context()), access(flags)?);
     require(access.contains(Access::ZERO_BASED) && !access.contains(Access::ON_DEMAND), INVALID)?;
     draft.uses(dm)?;
     let at = dm.locate(offset, len).ok_or(INVALID)?;
@@ -166,7 +166,7 @@ pub unsafe fn advise(
 }
 
 pub fn create_window(pd: Handle<Pd>, kind: u32) -> Result<*mut ibv_mw> {
-    let draft = Draft::within(&pd)?;
+    let draft = Draft::within(&pd);
     let window = pd.domain.window(match kind {
         IBV_MW_TYPE_1 => WindowKind::One,
         IBV_MW_TYPE_2 => WindowKind::Two,

@@ -51,7 +51,7 @@ fn make(
     request: &ibv_srq_init_attr,
     xrc: Option<(Handle<Xrcd>, Handle<Cq>)>,
 ) -> Result<*mut ibv_srq> {
-    let mut draft = Draft::within(&pd)?;
+    let mut draft = Draft::within(&pd);
     draft.allocate_from(pd);
     if let Some((xrcd, cq)) = xrc {
         draft.uses(xrcd)?;
