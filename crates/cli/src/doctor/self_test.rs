@@ -88,7 +88,12 @@ pub fn run(within: &Fabric, settings: &Options) -> Result<bool> {
     // This closes the child's input, which is its signal to start.
     let output = child.wait_with_output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "the initiator failed ({}): {}", output.status, complaint.trim());
+    ensure!(
+        output.status.success(),
+        "the initiator failed ({}): {}",
+        output.status,
+        complaint.trim()
+    );
 
     ensure!(target.holds(0, &pattern()), "the WRITE left other data");
     ensure!(target.holds(COUNTER, &ADDEND.to_ne_bytes()), "the atomic add left another sum");

@@ -2,8 +2,12 @@
 //!
 //! One module a topic, in one binary, so that they link once and run side by side.
 
+mod commands;
 mod ibverbs_utils;
+mod install;
 mod perftest;
+mod pyverbs;
 mod run;
+mod symbols;
 mod verbs;
 mod view;

@@ -35,7 +35,7 @@ macro_rules! topics {
     };
 }
 
-topics!(churn events footprint memory operations peers posting protection retries sizes srq states
+topics!(churn events extended footprint memory operations peers posting protection retries sizes srq states
     unreliable);
 
 fn run_topic(fabric: &Fabric, topic: &str) {
