@@ -6,6 +6,8 @@
 mod attention;
 mod bell;
 pub mod fork;
+#[cfg(not(loom))]
+pub mod gate;
 mod life;
 mod ring;
 mod segment;

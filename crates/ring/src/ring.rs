@@ -38,6 +38,12 @@ impl Control {
         self.tail.store(0, Ordering::Relaxed);
         self.waiting.store(0, Ordering::Relaxed);
     }
+
+    /// The position up to which the consumer says that it is done.
+    #[cfg(not(loom))]
+    pub(crate) fn released(&self) -> u64 {
+        self.tail.load(Ordering::Acquire)
+    }
 }
 
 /// The memory of a ring, from which one process takes the producer and another the consumer.
@@ -76,6 +82,12 @@ impl Ring {
         Consumer { tail: 0, ring: self }
     }
 
+    /// A reading end that goes on where the last one stopped.
+    #[cfg(not(loom))]
+    pub(crate) fn resume(self) -> Consumer {
+        Consumer { tail: self.control().released() & !(LINE - 1), ring: self }
+    }
+
     #[inline]
     fn control(&self) -> &Control {
         // SAFETY: it was borrowed from the owner, which `self` keeps alive and in place.
@@ -106,7 +118,7 @@ fn stamp(position: u64) -> u64 {
 }
 
 #[inline]
-fn is_stamped(word: u64, position: u64) -> bool {
+pub(crate) fn is_stamped(word: u64, position: u64) -> bool {
     word & !(VALID - 1) == stamp(position)
 }
 

@@ -39,10 +39,15 @@ impl<T: Shared> Segment<T> {
 
     /// Maps a file. One of another size than a `T` is `InvalidData`.
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let len = size_of::<T>();
-        if fs::fstat(file)?.st_size as u64 != len as u64 {
+        if fs::fstat(file)?.st_size as u64 != size_of::<T>() as u64 {
             return Err(io::ErrorKind::InvalidData.into());
         }
+        Self::open_array(file)
+    }
+
+    /// Maps a BPF array. It has no size to ask for, but the kernel refuses to map past its end.
+    pub fn open_array(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let len = size_of::<T>();
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
