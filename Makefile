@@ -10,7 +10,7 @@ CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 SUITE ?= verbs
 
-BUILD_PACKAGES := gcc libc6-dev
+BUILD_PACKAGES := gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config
 DEMO_PACKAGES := perftest
 BENCH_PACKAGES := perftest ucx-utils openmpi-bin netpipe-openmpi hpcc
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
@@ -23,7 +23,7 @@ TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-de
 
 build:
 	@scripts/install-packages $(BUILD_PACKAGES)
-	@$(CARGO) build --locked --release -p cordage
+	@$(CARGO) build --locked --release -p cordage -p cordage-gate --features gate
 
 demo: build
 	@scripts/install-packages $(DEMO_PACKAGES)
@@ -32,10 +32,10 @@ demo: build
 test:
 	@scripts/install-packages $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES)
 	@$(MAKE) --no-print-directory lint loom
-	$(CARGO) test --locked --workspace --no-fail-fast
+	$(CARGO) test --locked --workspace --features gate --no-fail-fast
 
 quick: lint-rust
-	$(CARGO) test --locked --workspace --lib --bins
+	$(CARGO) test --locked --workspace --features gate --lib --bins
 
 lint: lint-rust
 	@scripts/install-packages $(LINT_PACKAGES)
@@ -46,7 +46,8 @@ lint-rust:
 	@$(CARGO) fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	@$(CARGO) clippy --version >/dev/null 2>&1 || rustup component add clippy
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --workspace --features gate --all-targets -- -D warnings
+	$(CARGO) clippy --locked -p cordage-gate --all-targets -- -D warnings
 
 # The flag changes every crate, so sharing a target directory would rebuild them all each time.
 loom:
