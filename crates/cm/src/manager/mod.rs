@@ -113,6 +113,17 @@ impl<P: Clone + Ord> Manager<P> {
         Ok(id)
     }
 
+    /// Sends an unanswered request to `peer` instead, for a driver that has only now found the listener.
+    pub fn redirect(&mut self, id: ConnectionId, peer: P) -> Result<(), Error> {
+        let connection = held(&mut self.connections, id)?;
+        if connection.state != State::RequestSent {
+            return Err(Error::State);
+        }
+        connection.peer = peer;
+        self.agenda.repeat(connection);
+        Ok(())
+    }
+
     /// Accepts a request.
     pub fn accept(&mut self, now: Duration, id: ConnectionId, offer: &Offer) -> Result<(), Error> {
         let connection = held(&mut self.connections, id)?;

@@ -198,6 +198,18 @@ fn silence_ends_after_the_retries_but_a_stalled_peer_costs_none() {
 }
 
 #[test]
+fn a_request_can_be_redirected_until_it_is_answered() {
+    let mut pair = Pair::new();
+    let active = connect(&mut pair.client, ZERO, 9, Transport::Rc, 10);
+    assert_eq!(pair.client.poll_transmit().unwrap().0, 9);
+    pair.client.redirect(active, 1).unwrap();
+    pair.server.unlisten(ZERO, pair.listener);
+    pair.deliver();
+    assert_eq!(rejection(&mut pair.client).0, Reason::INVALID_SERVICE);
+    assert_eq!(pair.client.redirect(active, 2), Err(Error::State));
+}
+
+#[test]
 fn a_slow_application_buys_time_with_a_receipt() {
     let mut pair = Pair::new();
     pair.requested(Transport::Rc);

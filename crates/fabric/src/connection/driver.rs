@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use cordage_cm::{Config, ConnectionId, Event, ListenerId};
 use cordage_transport::Lock;
 
+use super::ports::{self, Space};
 use crate::clock;
 use crate::endpoint::{Endpoint, GUID};
 use crate::management::{DATAGRAM_LEN, Manager};
@@ -17,6 +19,13 @@ use crate::shared::EndpointId;
 
 /// Links rarely lose a datagram, but a full backlog drops requests, and they should not wait for seconds.
 const FIRST_REPEAT: Duration = Duration::from_millis(100);
+/// How long a request waits for somebody to listen, and how often it looks. perftest and qperf tell their
+/// client to connect before they listen, and rely on a card's taking milliseconds to get there.
+const GRACE: Duration = Duration::from_millis(250);
+const LOOK_EVERY: Duration = Duration::from_millis(2);
+
+/// A request's peer is `None` until its listener has been found.
+pub(super) type Machine = cordage_cm::Manager<Option<EndpointId>>;
 
 /// Takes an [`Id`](super::Id)'s events, in order, each with the connection that it is about.
 ///
@@ -31,9 +40,34 @@ pub(super) struct Driver {
 }
 
 pub(super) struct State {
-    pub machine: cordage_cm::Manager<EndpointId>,
+    pub machine: Machine,
     pub listeners: BTreeMap<ListenerId, Sink>,
     pub connections: BTreeMap<ConnectionId, Sink>,
+    /// The requests that have no peer yet: where each is going, and when its grace ends.
+    seeking: BTreeMap<ConnectionId, (Space, SocketAddr, Duration)>,
+}
+
+impl State {
+    /// Keeps looking for the listener of a request that was made without a peer.
+    pub fn seek(&mut self, now: Duration, request: ConnectionId, space: Space, to: SocketAddr) {
+        self.seeking.insert(request, (space, to, now + GRACE));
+    }
+
+    fn look_again(&mut self, endpoint: &Endpoint, now: Duration) {
+        self.seeking.retain(|&request, &mut (space, to, until)| {
+            // In the end this endpoint answers for the host, with the rejection that is due.
+            let peer =
+                ports::listener(endpoint, space, to).or((now >= until).then_some(endpoint.id));
+            // That fails if the request has been given up meanwhile.
+            let _ = peer.map(|peer| self.machine.redirect(request, Some(peer)));
+            peer.is_none()
+        });
+    }
+
+    fn deadline(&self, now: Duration) -> Option<Duration> {
+        let next_look = (!self.seeking.is_empty()).then_some(now + LOOK_EVERY);
+        self.machine.deadline().into_iter().chain(next_look).min()
+    }
 }
 
 impl Driver {
@@ -49,7 +83,12 @@ impl Driver {
         let mut config = Config::new(GUID, seed);
         config.first_repeat = FIRST_REPEAT;
         let machine = cordage_cm::Manager::new(config);
-        let state = State { machine, listeners: BTreeMap::new(), connections: BTreeMap::new() };
+        let state = State {
+            machine,
+            listeners: BTreeMap::new(),
+            connections: BTreeMap::new(),
+            seeking: BTreeMap::new(),
+        };
         Self { state: Lock::new(state), serial: seed.into() }
     }
 
@@ -64,12 +103,13 @@ impl Driver {
         let now = clock::now();
         let result = act(&mut state, now);
         while let Some((peer, datagram)) = state.machine.poll_transmit() {
+            let Some(peer) = peer else { continue };
             // A failure to send counts as a loss. The end of a known peer is reported in due course,
             // after its last datagrams.
             if matches!(endpoint.send_management(peer, &datagram), Ok(false))
                 && endpoint.known_peer(peer).is_none()
             {
-                state.machine.peer_died(now, &peer);
+                state.machine.peer_died(now, &Some(peer));
             }
         }
         while let Some((connection, event)) = state.machine.poll_event() {
@@ -81,7 +121,7 @@ impl Driver {
                 sink(connection, event);
             }
         }
-        if let Some(deadline) = state.machine.deadline() {
+        if let Some(deadline) = state.deadline(now) {
             endpoint.tick_manager_by(deadline);
         }
         result
@@ -91,17 +131,18 @@ impl Driver {
 impl Manager for Driver {
     fn datagram(&self, endpoint: &Endpoint, from: EndpointId, datagram: &[u8; DATAGRAM_LEN]) {
         // One that cannot be read changes nothing, and there is nobody to tell.
-        let _ = self.with(endpoint, |state, now| state.machine.receive(now, from, datagram));
+        let _ = self.with(endpoint, |state, now| state.machine.receive(now, Some(from), datagram));
     }
 
     fn peer_died(&self, endpoint: &Endpoint, peer: EndpointId) {
-        self.with(endpoint, |state, now| state.machine.peer_died(now, &peer));
+        self.with(endpoint, |state, now| state.machine.peer_died(now, &Some(peer)));
     }
 
     fn tick(&self, endpoint: &Endpoint, _: Duration) -> Option<Duration> {
         self.with(endpoint, |state, now| {
-            state.machine.tick(now, |peer| endpoint.is_unread_by(*peer));
-            state.machine.deadline()
+            state.look_again(endpoint, now);
+            state.machine.tick(now, |peer| peer.is_none_or(|peer| endpoint.is_unread_by(peer)));
+            state.deadline(now)
         })
     }
 }

@@ -4,15 +4,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use cordage_cm::ip::{self, Header};
-use cordage_cm::{ConnectionId, ListenerId, Manager, Offer, Reason, Route, Transport};
+use cordage_cm::{ConnectionId, ListenerId, Offer, Reason, Route, Transport};
 use cordage_transport::{Address, Attributes, Mask, Service, State};
 
 use super::addresses::{self, is_local};
-use super::driver::{self, Driver, Sink};
+use super::driver::{self, Driver, Machine, Sink};
 use super::ports::{self, Claim, Space};
 use super::{Error, terms};
 use crate::Device;
-use crate::shared::EndpointId;
 use crate::shared::names::Ticket;
 
 /// The requests that may wait for a listener. The senders of further ones try again by themselves.
@@ -209,17 +208,17 @@ impl Id {
         Ok(())
     }
 
-    /// Asks for a connection or, for datagrams, for the listener's queue pair.
+    /// Asks for a connection or, for datagrams, for the listener's queue pair. If nobody listens,
+    /// the request waits a quarter of a second for somebody to, and is then rejected.
     pub fn connect(&mut self, mut offer: Offer) -> Result<(), Error> {
         let ends = self.local.zip(self.peer).filter(|_| self.phase == Phase::Routed);
         let (source, destination) =
             ends.ok_or(Error::invalid("the route is not freshly resolved"))?;
         let endpoint = &self.device.endpoint;
         endpoint.check()?;
-        // Where nobody listens, this endpoint answers for the host, with the rejection that is due.
         let peer = match ports::listener(endpoint, self.space, destination) {
-            Some(listener) if endpoint.reach(listener)?.is_some() => listener,
-            _ => endpoint.id,
+            Some(listener) => endpoint.reach(listener)?.map(|_| listener),
+            None => None,
         };
         offer.private_data.splice(..0, Header { source, destination: destination.ip() }.encode());
         let service_id = ip::service_id(self.space as u16, destination.port());
@@ -238,6 +237,9 @@ impl Id {
                 connection => connection?,
             };
             state.connections.insert(connection, self.sink.clone());
+            if peer.is_none() {
+                state.seek(now, connection, self.space, destination);
+            }
             Ok(connection)
         })?;
         self.phase = Phase::Connection(connection);
@@ -398,11 +400,7 @@ impl Id {
 
     fn on_connection(
         &self,
-        act: impl FnOnce(
-            &mut Manager<EndpointId>,
-            Duration,
-            ConnectionId,
-        ) -> Result<(), cordage_cm::Error>,
+        act: impl FnOnce(&mut Machine, Duration, ConnectionId) -> Result<(), cordage_cm::Error>,
     ) -> Result<(), Error> {
         let Phase::Connection(connection) = self.phase else {
             return Err(Error::invalid("the id has no connection"));
