@@ -44,6 +44,16 @@ fn run_topic(fabric: &Fabric, topic: &str) {
     fabric.assert_carried(1, 1);
 }
 
+/// A link that is busy soon gets a dedicated ring, unless there is no room for one.
+#[test]
+fn lanes_alone_carry_everything() {
+    let Some(fabric) = Setup::default().deny_process_vm().shm_bytes(512 << 10).start() else {
+        return;
+    };
+    cases(&fabric).words("--cold sizes operations protection srq unreliable").succeed();
+    fabric.assert_carried(1, 1);
+}
+
 #[test]
 fn objects() {
     cases(&Fabric::new()).arg("objects").succeed();

@@ -55,7 +55,11 @@ CASE(an_opcode_must_suit_the_queue_pair, CORDAGE_ONLY) {
     EACH(pair, unsuitable) {
         step("type %d, opcode %d", pair->type, pair->opcode);
         struct ibv_qp *qp = connected(OPTIONS(.type = pair->type));
-        EQUAL(try_post(qp, request(pair->opcode, 1, &sge, region.peer)), EINVAL);
+        struct ibv_send_wr wr = request(pair->opcode, 1, &sge, region.peer);
+        struct ibv_ah_attr path = path_to(address_of(qp));
+        if (pair->type == IBV_QPT_UD)
+            wr.wr.ud.ah = MADE(ibv_create_ah(pd, &path));
+        EQUAL(try_post(qp, wr), EINVAL);
         EQUAL(state_of(qp), IBV_QPS_RTS);
     }
 }

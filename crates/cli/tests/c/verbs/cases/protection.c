@@ -48,8 +48,8 @@ static void offend(const struct one_sided *kind, enum offence offence, struct re
             remote.address = -(uint64_t)(slip == 8 ? 8 : length / 2);
         post(qp, kind->opcode, 1, piece(local, 0, length), remote);
         post(qp, IBV_WR_RDMA_WRITE, 2, piece(local, 0, 8), local.peer);
-        /* Soft-RoCE counts an operation that the QP does not allow as an invalid request. */
-        bool invalid = offence == QP_RIGHT && !on_cordage;
+        /* An operation that the QP itself does not allow counts as an invalid request. */
+        bool invalid = offence == QP_RIGHT;
         EXPECT(qp, 1, invalid ? IBV_WC_REM_INV_REQ_ERR : IBV_WC_REM_ACCESS_ERR);
         EXPECT(qp, 2, IBV_WC_WR_FLUSH_ERR);
         EQUAL(state_of(qp), IBV_QPS_ERR);
