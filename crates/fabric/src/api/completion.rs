@@ -109,18 +109,24 @@ impl CompletionQueue {
     pub fn poll_with(&self, max: usize, mut each: impl FnMut(&Completion)) -> Result<usize> {
         let (endpoint, completions) = (&self.0.device.endpoint, &self.0.completions);
         endpoint.check()?;
-        let mut traffic = completions.len() < max && endpoint.poll();
-        let count = completions.pop(max, |completion| {
-            traffic |= completion.is_receive();
-            each(completion);
-        });
-        // A poll that only reaps its own shortcut says nothing of whether the caller will be back.
-        match (traffic, count) {
-            (true, _) => endpoint.note_busy(),
-            (false, 0) => endpoint.note_idle(),
-            (false, _) => {}
+        let mut yielded = false;
+        loop {
+            let mut traffic = completions.len() < max && endpoint.poll();
+            let count = completions.pop(max, |completion| {
+                traffic |= completion.is_receive();
+                each(completion);
+            });
+            // A poll that only reaps its own shortcut says nothing of whether the caller will be back.
+            if traffic {
+                endpoint.note_busy();
+            } else if count == 0 && !yielded && endpoint.note_idle() {
+                // "Empty" must not be a time slice old: a program that next sees its peer disconnect
+                // would give up on requests that have completed.
+                yielded = true;
+                continue;
+            }
+            return Ok(count);
         }
-        Ok(count)
     }
 
     /// Makes progress, and takes the oldest completion if there is one.

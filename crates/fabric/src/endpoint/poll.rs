@@ -58,9 +58,9 @@ impl Endpoint {
         self.idle.since.store(0, Ordering::Relaxed);
     }
 
-    /// Notes that it has found nothing.
+    /// Notes that it has found nothing. Returns whether the core was yielded.
     #[inline]
-    pub(crate) fn note_idle(&self) {
+    pub(crate) fn note_idle(&self) -> bool {
         match self.probation.load(Ordering::Relaxed) {
             0 => self.lease.renew(),
             left => self.probation.store(left - 1, Ordering::Relaxed),
@@ -68,9 +68,11 @@ impl Endpoint {
         let polls = self.idle.polls.load(Ordering::Relaxed) + 1;
         self.idle.polls.store(polls, Ordering::Relaxed);
         let crowded = self.idle.crowded.load(Ordering::Relaxed);
-        if polls >= if crowded { YIELD_EVERY_CROWDED } else { YIELD_EVERY } {
+        let due = polls >= if crowded { YIELD_EVERY_CROWDED } else { YIELD_EVERY };
+        if due {
             self.pass_time();
         }
+        due
     }
 
     #[cold]
