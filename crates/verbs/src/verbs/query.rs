@@ -61,7 +61,8 @@ fn limits(context: &Context) -> ibv_device_attr {
         max_qp_rd_atom: MAX_READS.into(),
         max_qp_init_rd_atom: MAX_READS.into(),
         max_res_rd_atom: c_int::from(MAX_READS) * MAX_QUEUE_PAIRS as c_int,
-        atomic_cap: IBV_ATOMIC_GLOB,
+        // They are atomic against the processor too, but UCX uses none unless it finds this value.
+        atomic_cap: IBV_ATOMIC_HCA,
         max_mcast_grp: MAX_GROUPS as c_int,
         max_mcast_qp_attach: MAX_GROUP_MEMBERS as c_int,
         max_total_mcast_qp_attach: (MAX_GROUPS * MAX_GROUP_MEMBERS) as c_int,
