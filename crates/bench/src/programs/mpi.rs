@@ -53,7 +53,7 @@ fn mpirun(fabric: &Fabric, transport: Transport) -> Command {
     let mpirun = match transport {
         Transport::Cordage => fabric
             .run("mpirun")
-            .words("--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self")
+            .words("--mca pml ucx --mca btl self")
             .words("-x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_NET_DEVICES=cordage0:1"),
         Transport::Vader => fabric.plain("mpirun").words("--mca pml ob1 --mca btl vader,self"),
         Transport::Tcp => fabric
