@@ -175,10 +175,11 @@ from_c! {
 /// Converts C's arguments, calls a Rust function with them, and catches its panics.
 macro_rules! call {
     ($function:expr, $($argument:ident),*) => {
-        // SAFETY: the program keeps the verb's contract, so its pointers are null or valid, in the
-        // structures that it passes too. That is all that the conversions and the function ask.
-        $crate::border::catch(#[inline(always)] || unsafe {
-            $function($($crate::border::FromC::from_c($argument)?),*)
+        $crate::border::catch(#[inline(always)] || {
+            // SAFETY: the program keeps the verb's contract, so its pointers are null or valid, in
+            // the structures that it passes too. The conversions and the function ask no more.
+            #[allow(unused_unsafe)]
+            unsafe { $function($($crate::border::FromC::from_c($argument)?),*) }
         })
     };
 }
@@ -187,7 +188,6 @@ macro_rules! call {
 /// and the Rust function that serves it.
 macro_rules! slot {
     (($($argument:ident: $type:ty),*) $(-> $result:ty)?, $returns:ident, $function:expr) => {{
-        #[allow(unused_unsafe)]
         unsafe extern "C" fn entry($($argument: $type),*) $(-> $result)? {
             $crate::border::returns::$returns(call!($function, $($argument),*))
         }

@@ -1,5 +1,5 @@
 //! The self-test. This process is a target that makes no calls, and a child under `cordage run`
-//! is the initiator. They use a fabric of their own, inside the user's, whose totals stay as they were.
+//! is the initiator. They use a fabric of their own inside the user's, which counts none of it.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;

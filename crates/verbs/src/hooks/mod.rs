@@ -20,7 +20,7 @@ macro_rules! hooks {
             $($($name::NEXT.get();)+)*
         }
     };
-    (@one $next:ident $name:ident ($($parameter:ident: $type:ty),* $(,)?) $result:ty $body:block) => {
+    (@one $next:ident $name:ident ($($parameter:ident: $type:ty),*) $result:ty $body:block) => {
         mod $name {
             use crate::next::Next;
             pub static NEXT: Next = Next::new(concat!(stringify!($name), "\0"));
@@ -35,7 +35,7 @@ macro_rules! hooks {
             // SAFETY: libc's function of this name has this signature, and the caller keeps its
             // contract. A body passes the arguments on, or valid replacements for them.
             unsafe {
-                let $next = std::mem::transmute::<*mut std::ffi::c_void, Function>(address.as_ptr());
+                let $next = std::mem::transmute::<*mut libc::c_void, Function>(address.as_ptr());
                 $body
             }
         }

@@ -71,7 +71,8 @@ hooks! {
         redirect(path, |path| next(at, path, result, size))
     }
 
-    fn [__readlinkat_chk](at: c_int, path: Path, result: Opaque, size: usize, room: usize) -> isize {
+    fn [__readlinkat_chk]
+        (at: c_int, path: Path, result: Opaque, size: usize, room: usize) -> isize {
         redirect(path, |path| next(at, path, result, size, room))
     }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use cordage_abi::ucma::event::*;
 use cordage_abi::ucma::*;
 use cordage_fabric::connection::{Event, Id, Space};
-use cordage_fabric::{Device, Options, Service};
+use cordage_fabric::{Device, Service};
 use libc::{EACCES, EINVAL, ENOENT};
 
 use super::address::{self, Given};

@@ -14,7 +14,7 @@ impl Object for Ah {
 
 pub fn from_c(c: &ibv_ah_attr) -> Result<Address> {
     require(c.port_num == PORT, INVALID)?;
-    let global = (c.is_global != 0).then(|| GlobalRoute {
+    let global = (c.is_global != 0).then_some(GlobalRoute {
         gid: Gid(c.grh.dgid.raw),
         flow_label: c.grh.flow_label,
         source_index: c.grh.sgid_index,

@@ -62,7 +62,7 @@ pub fn operations(service: Service) -> u64 {
 }
 
 pub fn table(qp_base: ibv_qp) -> Table {
-    /// A call between `ibv_wr_start` and its end. Its body may fail with `?`, which spoils the batch.
+    /// A call between `ibv_wr_start` and its end. A body that fails spoils the batch.
     macro_rules! step {
         (|$open:ident $(, $argument:ident: $type:ty)*| $body:expr) => {
             slot!((qp: *mut ibv_qp_ex $(, $argument: $type)*), plain,
@@ -210,7 +210,7 @@ unsafe fn complete(qp: Handle<Qp>) -> Result<()> {
         }
         let mut requests = requests.iter().map(|request| {
             let payload = match &request.inline {
-                // SAFETY: it points into `bytes`, and a pointer to a slice is laid out as a reference.
+                // SAFETY: it points into `bytes`, and is laid out as a reference is.
                 Some(inline) => Payload::Inline(unsafe {
                     std::slice::from_raw_parts(std::ptr::from_ref(inline).cast(), 1)
                 }),

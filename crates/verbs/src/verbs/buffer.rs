@@ -27,7 +27,7 @@ const HAS_IOVA: u64 = 1 << 0;
 const HAS_ADDR: u64 = 1 << 1;
 const HAS_BUF: u64 = 1 << 5;
 
-/// `struct ibv_buf`. Its layout is private, so ours are known by their address, which is their memory's.
+/// `struct ibv_buf`. Its layout is private, so ours are known by address: their memory's.
 pub enum Opaque {}
 
 struct Buffer {
@@ -56,7 +56,7 @@ pub fn allocate(pd: Handle<Pd>, len: usize, buffer: Out<'_, *mut Opaque>) -> Res
 pub unsafe fn free(buffer: *mut Opaque) -> Result<()> {
     let Buffer { len, .. } = buffers().remove(&buffer.addr()).ok_or(INVALID)?;
     // SAFETY: `allocate` mapped it, and the program is done with it.
-    Ok(unsafe { munmap(buffer.cast(), len)? })
+    unsafe { munmap(buffer.cast(), len) }.map_err(Errno::from)
 }
 
 /// It is ordinary memory, with no DMA-buf behind it.

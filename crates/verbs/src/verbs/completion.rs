@@ -148,7 +148,8 @@ fn polling_verbs() -> ibv_cq_ex {
         };
     }
     ibv_cq_ex {
-        start_poll: slot!((cq: *mut ibv_cq_ex, options: *mut ibv_poll_cq_attr) -> c_int, value, start),
+        start_poll: slot!((cq: *mut ibv_cq_ex, options: *mut ibv_poll_cq_attr) -> c_int,
+            value, start),
         next_poll: slot!((cq: *mut ibv_cq_ex) -> c_int, value, advance),
         end_poll: slot!((cq: *mut ibv_cq_ex), plain, end),
         read_opcode: reader!(u32, |completion| completion.opcode as u32),

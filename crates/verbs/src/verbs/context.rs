@@ -131,8 +131,8 @@ pub fn import(command: c_int) -> Result<*mut ibv_context> {
 
 fn basic_verbs() -> ibv_context_ops {
     ibv_context_ops {
-        _compat_query_device: slot!((context: *mut ibv_context, result: *mut ibv_device_attr) -> c_int,
-            code, query::device),
+        _compat_query_device: slot!((context: *mut ibv_context, result: *mut ibv_device_attr)
+            -> c_int, code, query::device),
         _compat_query_port: slot!((context: *mut ibv_context, port: u8, result: *mut ibv_port_attr)
             -> c_int, code, query::old_port),
         alloc_mw: slot!((pd: *mut ibv_pd, kind: u32) -> *mut ibv_mw, value, region::create_window),
@@ -146,7 +146,7 @@ fn basic_verbs() -> ibv_context_ops {
             -> c_int, code, post::send),
         post_recv: slot!((qp: *mut ibv_qp, first: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr)
             -> c_int, code, post::receive),
-        post_srq_recv: slot!((srq: *mut ibv_srq, first: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr)
+        post_srq_recv: slot!((srq: *mut ibv_srq, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr)
             -> c_int, code, post::receive_shared),
         ..Default::default()
     }
@@ -159,9 +159,10 @@ fn extended_verbs() -> verbs_context {
         query_port: slot!((context: C, port: u8, result: *mut ibv_port_attr, size: usize) -> c_int,
             code, query::port),
         query_device_ex: slot!(
-            (context: C, input: *const c_void, result: *mut ibv_device_attr_ex, size: usize) -> c_int,
+            (context: C, input: *const c_void, to: *mut ibv_device_attr_ex, size: usize) -> c_int,
             code, query::device_extended),
-        query_rt_values: slot!((context: C, values: *mut ibv_values_ex) -> c_int, code, query::clock),
+        query_rt_values: slot!((context: C, values: *mut ibv_values_ex) -> c_int,
+            code, query::clock),
         alloc_td: slot!((context: C, request: *mut ibv_td_init_attr) -> *mut ibv_td,
             value, domain::create_thread_domain),
         dealloc_td: slot!((td: *mut ibv_td) -> c_int, code, Handle::<domain::Td>::destroy),

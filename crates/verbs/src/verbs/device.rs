@@ -55,7 +55,7 @@ fn real_devices() -> (List, usize) {
 /// The list is one `malloc` block, as the stock library's is, because some programs `free` it.
 pub fn list(count: Option<Out<'_, c_int>>) -> Result<List> {
     let (real, len) = real_devices();
-    // SAFETY: the stock list is null or a `malloc` block of `len` devices, which move to the new one.
+    // SAFETY: the stock list is null or a `malloc` block of `len` devices, which are moved.
     let list = unsafe {
         let list: List = libc::calloc(len + 2, size_of::<*mut ibv_device>()).cast();
         if list.is_null() {
@@ -73,7 +73,7 @@ pub fn list(count: Option<Out<'_, c_int>>) -> Result<List> {
     Ok(list)
 }
 
-/// Takes our device out, wherever the program has sorted it to, and leaves the rest to the stock library.
+/// Takes our device out, wherever it has been sorted to, and gives the stock library the rest.
 pub unsafe fn free_list(list: List) -> Result<()> {
     require(!list.is_null(), INVALID)?;
     // SAFETY: the list is a `malloc` block that ends with a null pointer.

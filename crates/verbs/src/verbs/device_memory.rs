@@ -63,8 +63,8 @@ pub fn create(context: &Context, request: &ibv_alloc_dm_attr) -> Result<*mut ibv
     let dm = Dm { memory: unsafe { alloc_zeroed(layout) }, layout, budget };
     require(!dm.memory.is_null(), NO_MEMORY)?;
     let c = ibv_dm {
-        memcpy_to_dm: slot!((dm: *mut ibv_dm, offset: u64, from: *const c_void, len: usize) -> c_int,
-            code, write),
+        memcpy_to_dm: slot!((dm: *mut ibv_dm, offset: u64, from: *const c_void, len: usize)
+            -> c_int, code, write),
         memcpy_from_dm: slot!((to: *mut c_void, dm: *mut ibv_dm, offset: u64, len: usize) -> c_int,
             code, read),
         handle: draft.number(),

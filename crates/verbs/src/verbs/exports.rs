@@ -1,6 +1,7 @@
 //! The exported verbs. Each serves cordage's objects, and hands real devices' to the stock library.
 
 use std::ffi::c_char;
+use std::mem::transmute;
 
 use super::address::{self, Ah};
 use super::buffer::{self, Opaque, RegionRequest};
@@ -68,7 +69,7 @@ macro_rules! exports {
                     static NEXT: Next = Next::new(concat!(stringify!($name), "\0"));
                     let address = NEXT.get()?.as_ptr();
                     // SAFETY: the stock verb has this signature, and the caller keeps its contract.
-                    Some(unsafe { std::mem::transmute::<*mut c_void, Function>(address)($($argument),*) })
+                    Some(unsafe { transmute::<*mut c_void, Function>(address)($($argument),*) })
                 }
             )*
         }
@@ -119,13 +120,15 @@ exports! {
     fn ibv_close_device(context: Ctx) -> c_int, status, serve context::close;
     fn ibv_import_device(command: c_int) -> Ctx, value, always context::import;
 
-    fn ibv_query_device(context: Ctx, result: *mut ibv_device_attr) -> c_int, code, serve query::device;
+    fn ibv_query_device(context: Ctx, result: *mut ibv_device_attr) -> c_int,
+        code, serve query::device;
     fn ibv_query_port(context: Ctx, port: u8, result: *mut ibv_port_attr) -> c_int,
         code, serve query::old_port;
-    fn ibv_query_port_speed(context: Ctx, port: u32, result: *mut u64) -> c_int, code, serve query::speed;
+    fn ibv_query_port_speed(context: Ctx, port: u32, result: *mut u64) -> c_int,
+        code, serve query::speed;
     fn ibv_query_gid(context: Ctx, port: u8, index: c_int, result: Gid) -> c_int,
         status, serve query::gid;
-    // Private, but pyverbs and ibv_devinfo use it. It has no version, so it matches every release's.
+    // Private, but pyverbs and ibv_devinfo use it. Unversioned, it matches every release's.
     fn ibv_query_gid_type(context: Ctx, port: u8, index: u32, result: *mut u32) -> c_int,
         status, serve query::gid_type;
     fn _ibv_query_gid_ex(
@@ -136,19 +139,20 @@ exports! {
     ) -> isize, count, serve query::gid_table;
     fn ibv_query_pkey(context: Ctx, port: u8, index: c_int, result: *mut u16) -> c_int,
         status, serve query::pkey;
-    fn ibv_get_pkey_index(context: Ctx, port: u8, pkey: u16) -> c_int, value, serve query::pkey_index;
+    fn ibv_get_pkey_index(context: Ctx, port: u8, pkey: u16) -> c_int,
+        value, serve query::pkey_index;
 
     fn ibv_alloc_pd(context: Ctx) -> *mut ibv_pd, value, serve domain::create;
     fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int, code, serve Handle::<Pd>::destroy;
     fn ibv_reg_mr(pd: *mut ibv_pd, at: Any, len: usize, access: u32) -> *mut ibv_mr,
         value, serve region::register;
-    fn ibv_reg_mr_iova(pd: *mut ibv_pd, at: Any, len: usize, start: u64, access: u32) -> *mut ibv_mr,
-        value, serve region::register_as;
-    fn ibv_reg_mr_iova2(pd: *mut ibv_pd, at: Any, len: usize, start: u64, access: u32) -> *mut ibv_mr,
-        value, serve region::register_as;
+    fn ibv_reg_mr_iova(pd: *mut ibv_pd, at: Any, len: usize, start: u64, access: u32)
+        -> *mut ibv_mr, value, serve region::register_as;
+    fn ibv_reg_mr_iova2(pd: *mut ibv_pd, at: Any, len: usize, start: u64, access: u32)
+        -> *mut ibv_mr, value, serve region::register_as;
     fn ibv_reg_mr_ex(pd: *mut ibv_pd, request: *mut RegionRequest) -> *mut ibv_mr,
         value, serve buffer::register_extended;
-    fn ibv_rereg_mr(mr: *mut ibv_mr, changes: u32, pd: *mut ibv_pd, at: Any, len: usize, access: u32)
+    fn ibv_rereg_mr(mr: *mut ibv_mr, what: u32, pd: *mut ibv_pd, at: Any, len: usize, access: u32)
         -> c_int, value, serve region::reregister;
     fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int, code, serve Handle::<Mr>::destroy;
     fn ibv_alloc_buf(pd: *mut ibv_pd, len: usize, result: *mut *mut Opaque) -> Any,
@@ -158,12 +162,14 @@ exports! {
     fn ibv_reg_buf_mr(pd: *mut ibv_pd, buffer: *mut Opaque, at: Any, len: usize, access: u32)
         -> *mut ibv_mr, value, serve buffer::register;
 
-    fn ibv_create_comp_channel(context: Ctx) -> *mut ibv_comp_channel, value, serve events::create_channel;
+    fn ibv_create_comp_channel(context: Ctx) -> *mut ibv_comp_channel,
+        value, serve events::create_channel;
     fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int,
         code, serve Handle::<Channel>::destroy;
     fn ibv_get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, cq_context: *mut Any)
         -> c_int, status, block events::next_completion;
-    fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) -> (), plain, serve events::acknowledge_completions;
+    fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) -> (),
+        plain, serve events::acknowledge_completions;
     fn ibv_get_async_event(context: Ctx, result: *mut ibv_async_event) -> c_int,
         status, block events::next_asynchronous;
     fn ibv_ack_async_event(event: *mut ibv_async_event) -> (),
@@ -187,27 +193,30 @@ exports! {
         value, serve queue_pair::create;
     fn ibv_modify_qp(qp: *mut ibv_qp, to: *mut ibv_qp_attr, mask: u32) -> c_int,
         code, serve attributes::modify;
-    fn ibv_query_qp(qp: *mut ibv_qp, result: *mut ibv_qp_attr, mask: u32, request: *mut ibv_qp_init_attr)
+    fn ibv_query_qp(qp: *mut ibv_qp, now: *mut ibv_qp_attr, mask: u32, init: *mut ibv_qp_init_attr)
         -> c_int, code, serve attributes::query;
     fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int, code, serve Handle::<Qp>::destroy;
     fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex, value, serve queue_pair::extended;
     fn ibv_query_qp_data_in_order(qp: *mut ibv_qp, opcode: u32, flags: u32) -> c_int,
         plain, serve queue_pair::data_in_order;
-    fn ibv_attach_mcast(qp: *mut ibv_qp, group: Gid, lid: u16) -> c_int, code, serve queue_pair::attach;
-    fn ibv_detach_mcast(qp: *mut ibv_qp, group: Gid, lid: u16) -> c_int, code, serve queue_pair::detach;
+    fn ibv_attach_mcast(qp: *mut ibv_qp, group: Gid, lid: u16) -> c_int,
+        code, serve queue_pair::attach;
+    fn ibv_detach_mcast(qp: *mut ibv_qp, group: Gid, lid: u16) -> c_int,
+        code, serve queue_pair::detach;
 
-    fn ibv_create_ah(pd: *mut ibv_pd, to: *mut ibv_ah_attr) -> *mut ibv_ah, value, serve address::create;
+    fn ibv_create_ah(pd: *mut ibv_pd, to: *mut ibv_ah_attr) -> *mut ibv_ah,
+        value, serve address::create;
     fn ibv_init_ah_from_wc(
-        context: Ctx, port: u8, completion: *mut ibv_wc, header: *mut ibv_grh, result: *mut ibv_ah_attr
+        context: Ctx, port: u8, wc: *mut ibv_wc, header: *mut ibv_grh, result: *mut ibv_ah_attr
     ) -> c_int, status, serve address::describe_sender;
-    fn ibv_create_ah_from_wc(pd: *mut ibv_pd, completion: *mut ibv_wc, header: *mut ibv_grh, port: u8)
+    fn ibv_create_ah_from_wc(pd: *mut ibv_pd, wc: *mut ibv_wc, header: *mut ibv_grh, port: u8)
         -> *mut ibv_ah, value, serve address::create_for_sender;
     fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int, code, serve Handle::<Ah>::destroy;
 
     // Ethernet, DMA-buf, objects shared between processes, and options of particular cards.
     fn ibv_resolve_eth_l2_from_gid(context: Ctx, to: Any, mac: Any, vlan: Any) -> c_int,
         count, refuse UNSUPPORTED;
-    fn ibv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, len: usize, start: u64, fd: c_int, access: u32)
+    fn ibv_reg_dmabuf_mr(pd: *mut ibv_pd, at: u64, len: usize, start: u64, fd: c_int, access: u32)
         -> Any, value, refuse UNSUPPORTED;
     fn ibv_dm_export_dmabuf_fd(dm: *mut ibv_dm) -> c_int, value, refuse UNSUPPORTED;
     fn ibv_import_pd(context: Ctx, handle: u32) -> Any, value, refuse UNSUPPORTED;
@@ -220,9 +229,11 @@ exports! {
     fn ibv_set_ece(qp: *mut ibv_qp, to: Any) -> c_int, code, refuse UNSUPPORTED;
     fn ibv_alloc_dmah(context: Ctx, request: Any) -> Any, value, refuse UNSUPPORTED;
     fn ibv_dealloc_dmah(handle: *mut Foreign) -> c_int, code, refuse INVALID;
-    fn _ibv_query_comp_cntr_caps(context: Ctx, result: Any, size: usize) -> c_int, code, refuse UNSUPPORTED;
+    fn _ibv_query_comp_cntr_caps(context: Ctx, result: Any, size: usize) -> c_int,
+        code, refuse UNSUPPORTED;
     fn ibv_create_comp_cntr(context: Ctx, request: Any) -> Any, value, refuse UNSUPPORTED;
-    fn ibv_qp_attach_comp_cntr(qp: *mut ibv_qp, counter: Any, how: Any) -> c_int, code, refuse UNSUPPORTED;
+    fn ibv_qp_attach_comp_cntr(qp: *mut ibv_qp, counter: Any, how: Any) -> c_int,
+        code, refuse UNSUPPORTED;
     fn ibv_destroy_comp_cntr(counter: *mut Foreign) -> c_int, code, refuse INVALID;
     fn ibv_set_comp_cntr(counter: *mut Foreign, value: u64) -> c_int, code, refuse INVALID;
     fn ibv_set_err_comp_cntr(counter: *mut Foreign, value: u64) -> c_int, code, refuse INVALID;

@@ -4,8 +4,6 @@
 //! queue pair or an extended completion queue. A function here is `unsafe` when it follows
 //! pointers that the program gave; it asks that they be what the verb's man page says.
 
-#![allow(clippy::missing_safety_doc)]
-
 mod address;
 mod attributes;
 mod batch;

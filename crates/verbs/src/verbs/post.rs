@@ -78,7 +78,7 @@ pub unsafe fn send(
 #[inline(always)]
 unsafe fn send_one(qp: &Qp, c: &ibv_send_wr) -> Result<()> {
     let mut inline = [const { MaybeUninit::<&[u8]>::uninit() }; MAX_PIECES as usize];
-    // SAFETY: the caller's promise. The opcode and the type say which members of the unions are set.
+    // SAFETY: the caller's promise. The opcode and the type select the unions' members.
     let request = unsafe {
         let operation = operation(c)?;
         let local = matches!(operation, Operation::Bind(_) | Operation::Invalidate(_));

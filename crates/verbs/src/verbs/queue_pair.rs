@@ -131,7 +131,7 @@ unsafe fn make(
         .finish(draft, c)
 }
 
-/// Every card has room for one piece in a request, and programs that ask for none count on it.
+/// A device may give more than was asked for. This one always has room for one piece.
 fn rounded_up(asked: Capacity) -> Capacity {
     Capacity {
         send_pieces: asked.send_pieces.max(1),
