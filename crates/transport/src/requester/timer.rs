@@ -44,6 +44,8 @@ pub(super) struct Timer {
     /// Whether `deadline` ends a wait for the receiver. Otherwise it is the timeout's.
     not_ready: bool,
     deadline: Option<Duration>,
+    /// When a request was first found waiting for a peer that has ended.
+    gone_since: Option<Duration>,
 }
 
 impl Timer {
@@ -88,6 +90,16 @@ impl Timer {
         self.deadline = None;
         self.retries += 1;
         self.retries <= self.max_retries
+    }
+
+    /// Whether a period has passed since the peer was found to have ended.
+    ///
+    /// Hardware cannot report a death sooner, and programs count on that: they finish with surplus
+    /// requests outstanding, and would take the error along with their last good completions.
+    fn gives_up_on_peer(&mut self, now: Duration) -> bool {
+        let deadline = *self.gone_since.get_or_insert(now) + self.period();
+        self.deadline = Some(deadline);
+        now >= deadline
     }
 
     /// Starts the wait that an RNR NAK asks for; false if no RNR retry is left.
@@ -137,8 +149,12 @@ impl<R: Default> Requester<R> {
             return;
         }
         if delivery == Delivery::Gone {
-            return self.fail(qp, host, Status::RetryExceeded);
+            if self.timer.gives_up_on_peer(now) {
+                self.fail(qp, host, Status::RetryExceeded);
+            }
+            return;
         }
+        self.timer.gone_since = None;
         let due = self.timer.deadline.is_some_and(|deadline| now >= deadline);
         if self.timer.not_ready {
             if !due {

@@ -90,6 +90,19 @@ CASE(a_death_ends_requests_under_way_and_wakes_a_sleeper,
         EXPECT(streaming, id, IBV_WC_WR_FLUSH_ERR);
 }
 
+CASE(a_death_is_reported_no_sooner_than_the_timeout, PAIR | TARGET_LEAVES) {
+    struct ibv_qp *qp = connected(OPTIONS(.timeout = 14, .retry_cnt = 1));
+    struct region region = new_region(8);
+    pid_t peer = peer_pid();
+    if (is_target)
+        wait_to_be_killed(qp);
+    double start = now();
+    post_send(qp, 1, piece(region, 0, 8));
+    kill_peer(peer);
+    EXPECT(qp, 1, IBV_WC_RETRY_EXC_ERR);
+    CHECK(now() - start >= 4.096e-6 * (1 << 14));
+}
+
 CASE(a_forked_child_does_not_keep_its_dead_parent_alive, PAIR | TARGET_LEAVES | CORDAGE_ONLY) {
     struct ibv_qp *qp = connected(OPTIONS(.timeout = 10));
     struct region region = new_region(8);
