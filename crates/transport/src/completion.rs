@@ -20,7 +20,7 @@ pub enum Status {
     WindowBind = 6,
     /// The peer's response did not fit the request.
     BadResponse = 7,
-    /// The peer's message asked to invalidate a key that it may not.
+    /// The peer's message asked to write or to invalidate with a key that it may not.
     LocalAccess = 8,
     /// The peer does not accept the operation, its length or its alignment.
     RemoteInvalidRequest = 9,

@@ -95,7 +95,10 @@ impl<R: Default> Responder<R> {
     ) -> Result<u32, Fault> {
         let message = if first {
             let need = if op == Op::Write { Access::REMOTE_WRITE } else { Access::empty() };
-            let (domain, at) = self.open(qp, host, header, need)?;
+            let (domain, at) = match self.open(qp, host, header, need) {
+                Err(Fault::Access) => return Err(self.deny_write(qp, host, header)),
+                opened => opened?,
+            };
             Message { op, at, domain, total: header.total, offset: 0 }
         } else {
             self.message.filter(|message| message.op == op).ok_or(Fault::Invalid)?
@@ -145,6 +148,19 @@ impl<R: Default> Responder<R> {
             self.complete(qp, host, header, opcode, message.total)?;
         }
         Ok(packets)
+    }
+
+    /// The immediate value travels in a WRITE's last packet. If that is the one refused, it takes a
+    /// receive all the same, and the receive reports the error.
+    #[cold]
+    fn deny_write(&mut self, qp: &Common, host: &impl Host<Route = R>, header: &Header) -> Fault {
+        let takes_receive = header.flags.contains(Flags::IMMEDIATE)
+            && header.total <= self.mtu.bytes()
+            && qp.config.service.is_reliable();
+        if !takes_receive {
+            return Fault::Access;
+        }
+        self.hold_receive(qp, host, header.srq).err().unwrap_or(Fault::Receive(Status::LocalAccess))
     }
 
     #[inline]

@@ -122,6 +122,7 @@ fn a_faulty_receive_fails_at_both_ends() {
         (Send, 9, sge(0, 8), LocalLength, RemoteInvalidRequest),
         (Send, 8, Sge { key: NO_KEY, ..sge(0, 8) }, LocalProtection, RemoteOperation),
         (Operation::SendWithInvalidate(KEY), 0, sge(0, 8), LocalAccess, RemoteAccess),
+        (Operation::WriteWithImmediate(at(1 << 16), 0), 8, sge(0, 8), LocalAccess, RemoteAccess),
     ] {
         let pair = Setup::default().connect();
         pair.b.post_receive(1, &[buffer]);
