@@ -41,9 +41,10 @@ unsafe fn grant(
         return Err(Error::invalid("the range wraps around"));
     }
     if len > 0 && !access.contains(Access::ON_DEMAND) {
+        // The kernel too wants writable pages beneath a region that windows may be bound to.
+        let writable = access.intersects(Access::LOCAL_WRITE | Access::BIND);
         // SAFETY: the caller's promise.
-        let populated =
-            unsafe { guarded::populate(address, len, access.contains(Access::LOCAL_WRITE)) };
+        let populated = unsafe { guarded::populate(address, len, writable) };
         populated.map_err(|_| Error::Unmapped)?;
     }
     Ok(Grant { domain: domain.id, access, start, len, address })
