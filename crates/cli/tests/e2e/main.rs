@@ -8,6 +8,7 @@ mod install;
 mod perftest;
 mod pyverbs;
 mod run;
+mod stress;
 mod symbols;
 mod verbs;
 mod view;
