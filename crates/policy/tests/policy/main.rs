@@ -1,0 +1,8 @@
+//! Policy, driven by a pretend clock.
+
+mod config;
+mod frames;
+mod governor;
+mod rates;
+mod shares;
+mod world;
