@@ -7,6 +7,7 @@ use cordage_abi::view::{DEVICE, DEVICE_FILE};
 
 use super::exports::stock;
 use super::prelude::*;
+use crate::border::keeping_errno;
 use crate::hooks::without_view;
 
 type List = *mut *mut ibv_device;
@@ -48,7 +49,8 @@ pub fn ours() -> *mut ibv_device {
 fn real_devices() -> (List, usize) {
     let mut count: c_int = 0;
     // SAFETY: the count is writable.
-    let list = without_view(|| unsafe { stock::ibv_get_device_list(&raw mut count) });
+    let ask = || unsafe { stock::ibv_get_device_list(&raw mut count) };
+    let list = keeping_errno(|| without_view(ask));
     list.filter(|list| !list.is_null()).map_or((ptr::null_mut(), 0), |list| (list, count as usize))
 }
 
