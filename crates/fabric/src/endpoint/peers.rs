@@ -35,8 +35,9 @@ impl Peers {
         self.by_slot.get(slot)?.lock().clone()
     }
 
-    pub(super) fn all(&self) -> Vec<Arc<Peer>> {
-        self.read().values().cloned().collect()
+    /// Allocates nothing, because upkeep calls it for as long as a link is busy.
+    pub(super) fn all(&self) -> impl Iterator<Item = Arc<Peer>> {
+        (0..LANES).filter_map(|slot| self.at(slot))
     }
 }
 
@@ -139,7 +140,7 @@ impl Endpoint {
         );
         let hung_up =
             |peer: &Peer| events.iter().any(|event| event.data.u64() == u64::from(peer.id.get()));
-        let mut dead = self.peers.all();
+        let mut dead: Vec<_> = self.peers.all().collect();
         dead.retain(|peer| peer.has_stopped() || hung_up(peer));
         self.receive(Pace::Thorough);
 
