@@ -47,7 +47,7 @@ fn run_topic(fabric: &Fabric, topic: &str) {
 /// A link that is busy soon gets a dedicated ring, unless there is no room for one.
 #[test]
 fn lanes_alone_carry_everything() {
-    let Some(fabric) = Setup::default().deny_process_vm().shm_bytes(512 << 10).start() else {
+    let Some(fabric) = Setup::default().deny_process_vm().shm_bytes(1 << 20).start() else {
         return;
     };
     cases(&fabric).words("--cold sizes operations protection srq unreliable").succeed();
