@@ -7,6 +7,7 @@ mod ibverbs_utils;
 mod install;
 mod perftest;
 mod pyverbs;
+mod real_devices;
 mod run;
 mod stress;
 mod symbols;
