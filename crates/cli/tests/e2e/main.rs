@@ -3,6 +3,7 @@
 //! One module a topic, in one binary, so that they link once and run side by side.
 
 mod commands;
+mod differential;
 mod ibverbs_utils;
 mod install;
 mod perftest;
