@@ -68,7 +68,9 @@ pub unsafe fn create_extended(
             require(has(IBV_QP_INIT_ATTR_XRCD), INVALID)?;
             let (xrcd, mut draft) = (Handle::<Xrcd>::from_c((*request).xrcd)?, Draft::new(context));
             draft.uses(xrcd)?;
-            let c = ibv_qp { qp_context: (*request).qp_context, ..Default::default() };
+            // The target has no use for the domain, but librdmacm reads it back from here.
+            let pd = if has(IBV_QP_INIT_ATTR_PD) { (*request).pd } else { std::ptr::null_mut() };
+            let c = ibv_qp { qp_context: (*request).qp_context, pd, ..Default::default() };
             return Qp::new(xrcd.0.target(draft.tag())?, Service::XrcReceive).finish(draft, c);
         }
         require(has(IBV_QP_INIT_ATTR_PD), INVALID)?;
