@@ -22,7 +22,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cordage_abi::ucma::{RDMA_USER_CM_CMD_CREATE_ID, RDMA_USER_CM_CMD_GET_EVENT};
+use cordage_abi::ucma::RDMA_USER_CM_CMD_GET_EVENT;
 use rustix::process::{Pid, getpid};
 
 use self::channel::Channel;
@@ -92,22 +92,6 @@ pub fn open(flags: c_int) -> Result<RawFd, c_int> {
     })
 }
 
-/// Puts a channel of this process's own in the place of one that it has inherited.
-fn adopt(table: &mut Table, fd: RawFd) -> Result<(), c_int> {
-    let (channel, descriptor) = Channel::open().map_err(os_error)?;
-    let new = descriptor.as_raw_fd();
-    // SAFETY: these calls take no pointers, and `fd` is the program's channel before and after.
-    let replaced = unsafe {
-        libc::fcntl(new, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL));
-        libc::dup3(new, fd, libc::O_CLOEXEC)
-    };
-    if replaced < 0 {
-        return Err(errno());
-    }
-    table.channels.insert(fd, channel);
-    Ok(())
-}
-
 /// Carries out what is written to a marked descriptor; `None` if that is no channel after all.
 ///
 /// # Safety
@@ -120,15 +104,7 @@ pub unsafe fn write(fd: RawFd, bytes: &[u8]) -> Option<Result<usize, c_int>> {
     };
     let result = match command.code {
         RDMA_USER_CM_CMD_GET_EVENT => get_event(fd, command),
-        code => with_table(|table| {
-            if code == RDMA_USER_CM_CMD_CREATE_ID
-                && !table.channels.contains_key(&fd)
-                && descriptors::is_plausible(fd)
-            {
-                adopt(table, fd)?;
-            }
-            table.serve(fd, command)
-        }),
+        _ => with_table(|table| table.serve(fd, command)),
     };
     Some(result.map(|()| bytes.len()))
 }
