@@ -133,11 +133,13 @@ unsafe fn make(
         .finish(draft, c)
 }
 
-/// A device may give more than was asked for. This one always has room for one piece.
+/// A device may give more than was asked for. This one always has room for one piece, or for
+/// as many inline bytes as a piece takes, which programs written for cards use without asking.
 fn rounded_up(asked: Capacity) -> Capacity {
     Capacity {
         send_pieces: asked.send_pieces.max(1),
         receive_pieces: asked.receive_pieces.max(1),
+        inline: asked.inline.max(size_of::<ibv_sge>() as u32),
         ..asked
     }
 }
