@@ -2,6 +2,8 @@
 //!
 //! Runs are short: they check that a program works, never how fast.
 
+use std::time::Duration;
+
 use cordage_testkit::Setup;
 
 const ITERATIONS: u64 = 20;
@@ -9,12 +11,15 @@ const ITERATIONS: u64 = 20;
 /// `-a` tries every power of two from 2 bytes to 8 MiB.
 const ALL_SIZES: usize = 23;
 
+/// perftest spins for a fifth of a second a size to calibrate its clock, longer on a busy machine.
+const TIMEOUT: Duration = Duration::from_secs(300);
+
 fn perftest(setup: Setup, program: &str, options: &str) {
     let Some(fabric) = setup.start() else { return };
     let port = fabric.free_port();
     // Without -F, a busy machine upsets the measurement of the CPU's clock, which is fatal.
     let common = format!("-d cordage0 -F -n {ITERATIONS} -p {port}");
-    let server = fabric.run(program).words(&common).words(options);
+    let server = fabric.run(program).words(&common).words(options).timeout(TIMEOUT);
     let (_, client) = server.clone().serve(port, server.arg("127.0.0.1"));
 
     // Each line of results starts with the size and the number of iterations.
