@@ -25,8 +25,9 @@ CASE(a_datagram_lands_behind_the_header_room_and_can_be_answered, EVERY_PATH) {
         post_receive(qp, 2, piece(in, 0, GRH + *size));
         barrier();
         if (!is_target) {
+            /* Unsignalled, because the answer could overtake its completion. */
+            wr.send_flags = 0;
             OK(try_post(qp, wr));
-            DONE(qp, 1);
         }
         struct ibv_wc wc = DONE(qp, 2);
         EQUAL(wc.byte_len, GRH + *size);
