@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -60,6 +60,20 @@ impl Channel {
             Arc::new(Self { queue, kernel, members: Mutex::default(), turn: false.into() }),
             descriptor,
         ))
+    }
+
+    /// Has the program's descriptor notice events that the kernel has migrated here, for which it wakes
+    /// nobody.
+    pub fn look_again(&self, descriptor: BorrowedFd<'_>) {
+        if let Some(kernel) = &self.kernel {
+            // The entry exists, and changing it allocates nothing.
+            let _ = epoll::modify(
+                descriptor,
+                kernel.fd(),
+                epoll::EventData::new_u64(0),
+                epoll::EventFlags::IN,
+            );
+        }
     }
 
     /// The oldest of our events. It is called once after each [`wait`](super::wait::wait).

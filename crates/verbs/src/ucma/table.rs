@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -47,7 +47,12 @@ impl Table {
         match command.code {
             RDMA_USER_CM_CMD_CREATE_ID => self.create(channel, command),
             RDMA_USER_CM_CMD_DESTROY_ID => self.destroy(channel, command),
-            RDMA_USER_CM_CMD_MIGRATE_ID => self.migrate(channel, command),
+            RDMA_USER_CM_CMD_MIGRATE_ID => {
+                self.migrate(channel, command)?;
+                // SAFETY: the program is writing to it, so it is open.
+                channel.look_again(unsafe { BorrowedFd::borrow_raw(fd) });
+                Ok(())
+            }
             RDMA_USER_CM_CMD_JOIN_IP_MCAST | RDMA_USER_CM_CMD_JOIN_MCAST => {
                 self.join(channel, command)
             }
