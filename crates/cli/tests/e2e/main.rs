@@ -2,6 +2,7 @@
 //!
 //! One module a topic, in one binary, so that they link once and run side by side.
 
+mod cm;
 mod commands;
 mod differential;
 mod ibverbs_utils;

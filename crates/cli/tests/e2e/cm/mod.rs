@@ -1,0 +1,4 @@
+//! The connection manager, beneath the stock librdmacm.
+
+mod cases;
+mod programs;
