@@ -9,22 +9,20 @@
 //! ```
 
 mod api;
-mod bitmap;
-mod clock;
 pub mod connection;
 mod endpoint;
 mod engine;
 mod error;
 mod event_queue;
+mod home;
 pub mod limits;
-mod link;
 mod management;
 mod memory;
 mod options;
-mod shared;
 pub mod status;
 mod table;
 
+pub use cordage_link::calls::Mode;
 pub use cordage_transport::{
     Access, Address, Attributes, Bind, Capacity, Completion, CompletionFlags, Event, Gid,
     GlobalRoute, Mask, Mtu, Opcode, Operation, Payload, Refusal, Remote, SendFlags, SendRequest,
@@ -38,6 +36,6 @@ pub use self::api::{
 };
 pub use self::error::{Error, Result};
 pub use self::event_queue::EventQueue;
+pub use self::home::Fabric;
 pub use self::memory::fault;
 pub use self::options::Options;
-pub use self::shared::Fabric;

@@ -3,7 +3,7 @@
 pub use cordage_transport::{MAX_MESSAGE, MAX_READS};
 
 /// Queue pairs and XRC shared receive queues in one endpoint.
-pub const MAX_QUEUE_PAIRS: u32 = 1 << 17;
+pub const MAX_QUEUE_PAIRS: u32 = cordage_link::inbox::MAX_QUEUE_PAIRS;
 /// Requests in one send queue, receive queue or shared receive queue.
 pub const MAX_REQUESTS: u32 = 1 << 15;
 /// Pieces in one scatter list.
@@ -15,7 +15,7 @@ pub const MAX_COMPLETIONS: u32 = (1 << 22) - 1;
 /// Regions and windows in one endpoint.
 pub const MAX_KEYS: u32 = (1 << 20) - 1;
 /// Other endpoints that one endpoint talks to at a time.
-pub const MAX_PEERS: u32 = 1023;
+pub const MAX_PEERS: u32 = cordage_link::inbox::LANES as u32 - 1;
 /// Multicast groups that one endpoint is in.
 pub const MAX_GROUPS: u32 = 1024;
 /// One endpoint's queue pairs in one multicast group.

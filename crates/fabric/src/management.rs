@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use crate::endpoint::{Endpoint, Task};
 use crate::error::Result;
-use crate::link::tag;
-use crate::shared::EndpointId;
+use cordage_link::EndpointId;
+use cordage_link::record::tag;
 
-/// The length of every management datagram.
-pub(crate) const DATAGRAM_LEN: usize = 256;
+pub(crate) use cordage_link::record::DATAGRAM_LEN;
 
 /// What an endpoint's connection manager is told. It is installed in [`Endpoint::manager`].
 ///
@@ -23,7 +22,7 @@ pub(crate) trait Manager: Any + Send + Sync {
     /// An endpoint that was sent to or heard from has ended, and all its datagrams have arrived.
     fn peer_died(&self, endpoint: &Endpoint, peer: EndpointId);
 
-    /// A time asked for has come, on [`clock::now`](crate::clock::now). Returns the next.
+    /// A time asked for has come, on [`clock::now`](cordage_link::clock::now). Returns the next.
     fn tick(&self, endpoint: &Endpoint, now: Duration) -> Option<Duration>;
 }
 
@@ -40,8 +39,9 @@ impl Endpoint {
         };
         self.send_eventually(&peer, tag::MANAGEMENT, datagram);
         // An application that has been polling waits for connection events without arming anything.
-        if peer.is_attended() {
-            peer.nudge();
+        // The relay does the same for what it delivers.
+        if self.is_direct() {
+            self.nudge(&peer);
         }
         Ok(true)
     }
@@ -54,9 +54,8 @@ impl Endpoint {
     /// Whether `peer` is alive and has yet to read something that was sent to it.
     pub(crate) fn is_unread_by(&self, peer: EndpointId) -> bool {
         self.known_peer(peer).filter(|peer| !peer.has_stopped()).is_some_and(|peer| {
-            let outbound = peer.outbound.lock();
-            let (written, read) = outbound.progress();
-            read < written || outbound.has_kept()
+            let drained = peer.sending.lock().link.is_drained();
+            !drained || self.is_held(&peer)
         })
     }
 }

@@ -3,14 +3,19 @@
 use std::env;
 use std::path::PathBuf;
 
+use cordage_link::calls::Mode;
+
 use crate::error::{Error, Result};
 
 /// How a process attaches to a fabric.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The fabric directory, which is made if it is missing. `None` is `/dev/shm/cordage-UID`.
+    /// The fabric directory, which is made if it is missing. `None` is `/run/cordage` if a daemon
+    /// serves that, and otherwise `/dev/shm/cordage-UID`.
     pub fabric: Option<PathBuf>,
+    /// How frames are to leave the process. `None` is the fastest way that policy and the kernel allow.
+    pub mode: Option<Mode>,
     /// Whether WRITE and READ may use `process_vm_writev` and `process_vm_readv`, from this process
     /// and into it.
     pub shortcuts: bool,
@@ -18,12 +23,12 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fabric: None, shortcuts: true }
+        Self { fabric: None, mode: None, shortcuts: true }
     }
 }
 
 impl Options {
-    /// The defaults, changed by `CORDAGE_FABRIC` and by `CORDAGE_SHORTCUTS` (`on` or `off`).
+    /// The defaults, changed by `CORDAGE_FABRIC`, `CORDAGE_MODE` and `CORDAGE_SHORTCUTS` (`on` or `off`).
     pub fn from_env() -> Result<Self> {
         let fabric =
             env::var_os("CORDAGE_FABRIC").filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -33,7 +38,11 @@ impl Options {
             "off" | "0" | "no" | "false" => false,
             _ => return Err(Error::invalid("CORDAGE_SHORTCUTS must be on or off")),
         };
-        Ok(Self { fabric, shortcuts })
+        let mode = env::var_os("CORDAGE_MODE").filter(|mode| !mode.is_empty());
+        let mode = mode.map(|mode| mode.to_string_lossy().parse()).transpose();
+        let mode =
+            mode.map_err(|_| Error::invalid("CORDAGE_MODE must be direct, gate or relay"))?;
+        Ok(Self { fabric, mode, shortcuts })
     }
 
     /// The defaults, on the fabric in `directory`.

@@ -80,17 +80,15 @@ impl Lease {
         self.0.load(Ordering::Relaxed) == Renewal::Polled as u32
     }
 
-    /// Ends the lease and asks for doorbells. The caller must then look at its rings once more.
-    pub fn end(&self, attention: &Attention) {
+    /// Ends the lease. The caller then [naps](Attention::nap), and looks at its rings once more.
+    pub fn end(&self) {
         self.0.swap(Renewal::Ended as u32, Ordering::SeqCst);
         fence(Ordering::SeqCst);
-        attention.nap();
     }
 
-    /// For the progress thread when it wakes: suppresses doorbells and says what happened meanwhile.
-    /// If this misses a concurrent [`Lease::end`], that call's nap takes effect afterwards.
-    pub fn review(&self, attention: &Attention) -> Renewal {
-        attention.attend();
+    /// For the progress thread, once it [attends](Attention::attend): what happened while it slept.
+    /// If this misses a concurrent [`Lease::end`], the nap after that takes effect afterwards.
+    pub fn review(&self) -> Renewal {
         match self.0.swap(Renewal::None as u32, Ordering::SeqCst) {
             word if word == Renewal::Polled as u32 => Renewal::Polled,
             word if word == Renewal::Ended as u32 => Renewal::Ended,

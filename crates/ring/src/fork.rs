@@ -1,6 +1,7 @@
 //! Telling a forked child from its parent, without a system call.
 
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
@@ -41,32 +42,41 @@ impl Generation {
 
 /// A descriptor that forked children do not keep. Beyond 64 at a time, they do.
 #[derive(Debug)]
-pub(crate) struct ParentOnly {
-    fd: Option<OwnedFd>,
+pub struct ParentOnly {
+    fd: ManuallyDrop<OwnedFd>,
     place: Option<&'static AtomicI32>,
     generation: Generation,
 }
 
 impl ParentOnly {
-    pub(crate) fn new(fd: OwnedFd) -> Self {
+    /// Takes charge of `fd`.
+    pub fn new(fd: OwnedFd) -> Self {
         let generation = Generation::current();
         let raw = fd.as_raw_fd();
         let claim = |place: &&AtomicI32| {
             place.compare_exchange(-1, raw, Ordering::Relaxed, Ordering::Relaxed).is_ok()
         };
-        Self { fd: Some(fd), place: UNINHERITED.iter().find(claim), generation }
+        Self { fd: ManuallyDrop::new(fd), place: UNINHERITED.iter().find(claim), generation }
+    }
+}
+
+/// Only the process that made it may use it.
+impl AsFd for ParentOnly {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        assert!(!self.generation.is_inherited());
+        self.fd.as_fd()
     }
 }
 
 impl Drop for ParentOnly {
     fn drop(&mut self) {
         match self.place {
-            Some(_) if self.generation.is_inherited() => {
-                // The fork closed it, and the number may be somebody else's by now.
-                let _ = self.fd.take().map(IntoRawFd::into_raw_fd);
-            }
+            // The fork closed it, and the number may be somebody else's by now.
+            Some(_) if self.generation.is_inherited() => return,
             Some(place) => place.store(-1, Ordering::Relaxed),
             None => {}
         }
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.fd) };
     }
 }

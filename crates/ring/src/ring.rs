@@ -225,6 +225,21 @@ impl Consumer {
     /// Passes the next record's tag and bytes to `read`, then releases it. `None` if there is none.
     #[inline(always)]
     pub fn pop<R>(&mut self, read: impl FnOnce(u8, Bytes<'_>) -> R) -> Result<Option<R>, Corrupt> {
+        self.pop_if(|tag, bytes| (read(tag, bytes), true))
+    }
+
+    /// Whether anything has been written that has not been released.
+    #[inline]
+    pub fn has_record(&self) -> bool {
+        is_stamped(self.ring.word(self.tail).load(Ordering::Acquire), self.tail)
+    }
+
+    /// The same as [`Consumer::pop`], but the record stays first unless `read` also returns true.
+    #[inline(always)]
+    pub fn pop_if<R>(
+        &mut self,
+        read: impl FnOnce(u8, Bytes<'_>) -> (R, bool),
+    ) -> Result<Option<R>, Corrupt> {
         let mut word = self.ring.word(self.tail).load(Ordering::Acquire);
         if !is_stamped(word, self.tail) {
             return Ok(None);
@@ -242,8 +257,10 @@ impl Consumer {
         }
         let start = self.ring.address(self.tail).wrapping_add(1).cast();
         // SAFETY: the record ends before the ring does.
-        let result = read(tag_of(word), unsafe { Bytes::new(start, len as usize) });
-        self.release(footprint(len));
+        let (result, done) = read(tag_of(word), unsafe { Bytes::new(start, len as usize) });
+        if done {
+            self.release(footprint(len));
+        }
         Ok(Some(result))
     }
 

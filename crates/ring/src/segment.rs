@@ -39,16 +39,28 @@ impl<T: Shared> Segment<T> {
 
     /// Maps a file. One of another size than a `T` is `InvalidData`.
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
-        if fs::fstat(file)?.st_size as u64 != size_of::<T>() as u64 {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
+        Self::check_size(file)?;
         Self::open_array(file)
     }
 
     /// Maps a BPF array. It has no size to ask for, but the kernel refuses to map past its end.
     pub fn open_array(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::map(file, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// Maps a file that is sealed against writing. Storing to it raises SIGSEGV.
+    pub fn open_read_only(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::check_size(file)?;
+        Self::map(file, ProtFlags::READ)
+    }
+
+    fn check_size(file: BorrowedFd<'_>) -> io::Result<()> {
+        let right = fs::fstat(file)?.st_size as u64 == size_of::<T>() as u64;
+        if right { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+    }
+
+    fn map(file: BorrowedFd<'_>, access: ProtFlags) -> io::Result<Self> {
         let len = size_of::<T>();
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
         let segment = Self(NonNull::new(start.cast()).ok_or(Errno::NOMEM)?);
@@ -76,16 +88,21 @@ impl<T: Shared> Segment<T> {
         Ok(rustix::io::retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), offset, len))?)
     }
 
-    /// Zeroes `part` and gives its memory back, where the file system can.
+    /// Zeroes `part`, and gives the memory of its whole pages back where the file system can.
     ///
     /// # Panics
     /// If `part` is not in the segment.
-    pub fn discard(&self, file: BorrowedFd<'_>, part: &[AtomicU64]) {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let (offset, len) = (self.offset_of(part) as u64, size_of_val(part) as u64);
-        if fs::fallocate(file, flags, offset, len).is_err() {
-            part.iter().for_each(|word| word.store(0, Ordering::Relaxed));
-        }
+    pub fn discard(&self, part: &[AtomicU64]) {
+        let (offset, page) = (self.offset_of(part), rustix::param::page_size());
+        let (front, rest) =
+            part.split_at(((offset.next_multiple_of(page) - offset) / 8).min(part.len()));
+        let (pages, back) = rest.split_at(rest.len() / (page / 8) * (page / 8));
+        // SAFETY: the range is in our mapping, and is atomics, for which becoming zero is a store.
+        let removed = unsafe {
+            mm::madvise(pages.as_ptr().cast_mut().cast(), size_of_val(pages), Advice::LinuxRemove)
+        };
+        let kept = if removed.is_ok() { &[] } else { pages };
+        [front, kept, back].into_iter().flatten().for_each(|word| word.store(0, Ordering::Relaxed));
     }
 }
 

@@ -98,11 +98,13 @@ fn an_ended_lease_leaves_doorbells_on() {
         shared.0.renew();
         let theirs = shared.clone();
         let progress = thread::spawn(move || {
-            if theirs.0.review(&theirs.1) == Renewal::Ended {
+            theirs.1.attend();
+            if theirs.0.review() == Renewal::Ended {
                 theirs.1.nap();
             }
         });
-        shared.0.end(&shared.1);
+        shared.0.end();
+        shared.1.nap();
         progress.join().unwrap();
         assert!(!shared.1.is_attended());
     });

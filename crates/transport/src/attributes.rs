@@ -3,12 +3,13 @@
 use std::fmt;
 
 use bitflags::bitflags;
+use serde::{Deserialize, Serialize};
 
 use crate::address::Address;
 use crate::request::Access;
 
 /// A queue pair's type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u8)]
 #[non_exhaustive]
 pub enum Service {
@@ -49,7 +50,7 @@ impl Service {
 }
 
 /// A queue pair's state (clause 10.3).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u8)]
 pub enum State {
     /// New, or emptied.

@@ -172,6 +172,12 @@ pub trait Host: Memory {
     /// What became of the marked frames.
     fn delivery(&self, route: &Self::Route) -> Delivery;
 
+    /// Whether something between the two ends is holding frames back, in either direction. It is asked
+    /// only when a timeout has run out.
+    fn is_held(&self, _route: &Self::Route) -> bool {
+        false
+    }
+
     /// Shows the peer the acknowledgement that is due, in case this process never gets to send it.
     fn publish_ack(&self, psn: u32);
 

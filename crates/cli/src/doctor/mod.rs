@@ -54,7 +54,7 @@ pub fn doctor(options: Options) -> Result<()> {
     report("libibverbs", Ok(library()))?;
     report("real devices", Ok(real_devices()))?;
     report("processors", processors())?;
-    match Fabric::open(&settings).and_then(|fabric| fabric.check().map(|()| fabric)) {
+    match Fabric::open(&settings).and_then(|fabric| fabric.check(&settings).map(|_| fabric)) {
         Err(error) => report("fabric", Err(error.into()))?,
         Ok(fabric) => {
             report("fabric", room(&fabric))?;

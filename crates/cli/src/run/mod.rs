@@ -47,8 +47,9 @@ pub fn run(options: Options) -> Result<Infallible> {
     let mut command = Command::new(program.path());
     command.arg0(name).args(arguments);
     // A verb can only return an error number, so this is the place to say what is wrong.
-    let fabric = Fabric::open(&options.fabric.options()?)?;
-    fabric.check()?;
+    let settings = options.fabric.options()?;
+    let fabric = Fabric::open(&settings)?;
+    fabric.check(&settings)?;
     command.env("CORDAGE_FABRIC", fabric.path());
     inject(&mut command, &program, arguments)?;
     sigpipe::inherit(&mut command);

@@ -45,20 +45,34 @@ impl Device {
     /// Attaches to a fabric as a new endpoint, with a progress thread of its own. The endpoint leaves
     /// when the last object made from it is dropped.
     pub fn open(options: &Options) -> Result<Self> {
+        Self::on(Arc::new(Attachment::new(options)?))
+    }
+
+    fn on(endpoint: Arc<Attachment>) -> Result<Self> {
         let events = Arc::new(EventQueue::new()?);
-        Ok(Self { endpoint: Arc::new(Attachment::new(options)?), events })
+        let mut devices = endpoint.devices.lock();
+        endpoint.check_usable()?;
+        devices.retain(|events| events.strong_count() > 0);
+        devices.push(Arc::downgrade(&events));
+        drop(devices);
+        Ok(Self { endpoint, events })
     }
 
     /// The same endpoint, with another queue of events.
     pub fn reopen(&self) -> Result<Self> {
         self.endpoint.check()?;
-        Ok(Self { endpoint: self.endpoint.clone(), events: Arc::new(EventQueue::new()?) })
+        Self::on(self.endpoint.clone())
     }
 
     /// Whether it was opened by a process that this one was forked from.
     #[inline]
     pub fn is_inherited(&self) -> bool {
         self.endpoint.generation.is_inherited()
+    }
+
+    /// Whether it has [failed](AsyncEvent::DeviceFailed). Opening the device anew may then succeed.
+    pub fn has_failed(&self) -> bool {
+        self.endpoint.is_orphaned()
     }
 
     /// Its port.

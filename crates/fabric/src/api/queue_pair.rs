@@ -188,6 +188,20 @@ impl QueuePair {
         Ok(posted?)
     }
 
+    /// Queues a send request that is not the last of a list. It may wait for the next that is posted
+    /// with [`QueuePair::post_send`], or for a poll.
+    #[inline]
+    pub fn post_send_more(&self, request: &SendRequest<'_>) -> Result<()> {
+        let endpoint = &**self.device.endpoint;
+        endpoint.check()?;
+        let posted = self.pair.machine.post_send(&Turn::batched(endpoint, &self.pair), request);
+        if posted.is_err() {
+            endpoint.flush_batches();
+        }
+        endpoint.send_backlog();
+        Ok(posted?)
+    }
+
     /// Queues all of the send requests or none, with no other thread's in between.
     pub fn post_batch<'a>(
         &self,
@@ -195,8 +209,8 @@ impl QueuePair {
     ) -> Result<()> {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
-        let posted = self.pair.machine.post_batch(&Turn::new(endpoint, &self.pair), requests);
-        endpoint.send_backlog();
+        let posted = self.pair.machine.post_batch(&Turn::batched(endpoint, &self.pair), requests);
+        endpoint.send_all();
         Ok(posted?)
     }
 

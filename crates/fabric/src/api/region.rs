@@ -4,10 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering, fence};
 
+use cordage_link::calls::Quota;
 use cordage_transport::{Access, Remote, Sge};
 
 use super::device::{Domain, ProtectionDomain};
 use super::handle;
+use crate::endpoint::Endpoint;
 use crate::engine::shortcut;
 use crate::error::{Error, Result};
 use crate::memory::guarded;
@@ -17,6 +19,8 @@ use crate::memory::keys::Grant;
 pub struct RawRegion {
     domain: Arc<Domain>,
     key: u32,
+    /// What it counts for against the tenant's quota.
+    charged: u64,
 }
 
 handle!(RawRegion);
@@ -48,6 +52,16 @@ unsafe fn grant(
         populated.map_err(|_| Error::Unmapped)?;
     }
     Ok(Grant { domain: domain.id, access, start, len, address })
+}
+
+/// Counts a grant against the tenant's quota, beyond the bytes that have `already` been counted.
+fn charge(endpoint: &Endpoint, grant: &Grant, already: u64) -> Result<u64> {
+    let bytes = if grant.access.contains(Access::ON_DEMAND) { 0 } else { grant.len };
+    match bytes.checked_sub(already) {
+        Some(more) => endpoint.charge(Quota::RegisteredBytes, more)?,
+        None => endpoint.refund(Quota::RegisteredBytes, already - bytes),
+    }
+    Ok(bytes)
 }
 
 impl ProtectionDomain {
@@ -86,8 +100,10 @@ impl ProtectionDomain {
             let grant = grant(&self.0, address, len, start, access)?;
             (grant, endpoint.keys.add_region(grant)?)
         };
+        let mut region = RawRegion { domain: self.0.clone(), key, charged: 0 };
+        region.charged = charge(endpoint, &grant, 0)?;
         shortcut::publish(endpoint, key, &grant);
-        Ok(RawRegion { domain: self.0.clone(), key })
+        Ok(region)
     }
 
     /// Brings in the pages of a piece of a region, for reading or for writing.
@@ -110,7 +126,7 @@ impl ProtectionDomain {
         let endpoint = &self.0.device.endpoint;
         endpoint.check()?;
         let key = endpoint.keys.add_window(self.0.id, kind == WindowKind::Two)?;
-        Ok(Window(RawRegion { domain: self.0.clone(), key }))
+        Ok(Window(RawRegion { domain: self.0.clone(), key, charged: 0 }))
     }
 }
 
@@ -142,6 +158,7 @@ impl RawRegion {
         let endpoint = &domain.0.device.endpoint;
         // SAFETY: the caller's promise.
         let grant = unsafe { grant(&domain.0, address, len, start, access)? };
+        self.charged = charge(endpoint, &grant, self.charged)?;
         shortcut::revoke(endpoint, self.key);
         // SAFETY: the caller's promise.
         unsafe { endpoint.keys.replace(self.key, grant) };
@@ -157,6 +174,7 @@ impl Drop for RawRegion {
         if endpoint.check().is_ok() {
             shortcut::revoke(endpoint, self.key);
             endpoint.keys.remove(self.key);
+            endpoint.refund(Quota::RegisteredBytes, self.charged);
         }
     }
 }

@@ -118,7 +118,7 @@ impl Drop for Queue {
         }
         if let Some((number, index)) = self.number {
             self.device.endpoint.xrc.set_queue(number, None);
-            self.device.endpoint.numbers.release(index);
+            self.device.endpoint.release_number(index);
         }
         self.receives.events.retract(|event, tag| *event == AsyncEvent::Limit(tag));
     }

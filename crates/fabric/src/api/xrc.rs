@@ -5,13 +5,14 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use cordage_link::calls::Request;
 use cordage_transport::{Capacity, Config, Service};
 
 use super::{Device, QueuePair, handle};
 use crate::endpoint::LID;
 use crate::engine::{Pair, Queues};
 use crate::error::{Error, Result};
-use crate::shared::names::{Name, Space, Ticket, Unclaimed};
+use cordage_link::names::{Name, Space, Ticket, Unclaimed};
 
 /// The targets and shared receive queues, of one process or several, that may be used together.
 pub struct XrcDomain(pub(super) Arc<Domain>);
@@ -78,6 +79,10 @@ impl XrcDomain {
     pub fn target(&self, tag: u64) -> Result<QueuePair> {
         let device = &self.0.device;
         device.endpoint.check()?;
+        if let (Some(daemon), Some(_)) = (device.endpoint.fabric.daemon(), &self.0.shared) {
+            // The domain's other processes need the target's record.
+            daemon.call(&Request::ShareInbox)?;
+        }
         let (service, capacity) = (Service::XrcReceive, Capacity::default());
         let config = Config {
             service,
@@ -114,7 +119,7 @@ impl XrcDomain {
 impl Drop for Domain {
     fn drop(&mut self) {
         if let Some((ticket, _)) = self.shared.as_ref().filter(|_| !self.device.is_inherited()) {
-            self.device.endpoint.fabric.directory.names.withdraw(*ticket);
+            self.device.endpoint.fabric.withdraw_name(*ticket);
         }
     }
 }

@@ -12,10 +12,10 @@ use cordage_cm::{Config, ConnectionId, Event, ListenerId};
 use cordage_transport::Lock;
 
 use super::ports::{self, Space};
-use crate::clock;
 use crate::endpoint::{Endpoint, GUID};
 use crate::management::{DATAGRAM_LEN, Manager};
-use crate::shared::EndpointId;
+use cordage_link::EndpointId;
+use cordage_link::clock;
 
 /// Links rarely lose a datagram, but a full backlog drops requests, and they should not wait for seconds.
 const FIRST_REPEAT: Duration = Duration::from_millis(100);

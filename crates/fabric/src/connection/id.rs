@@ -12,7 +12,7 @@ use super::driver::{self, Driver, Machine, Sink};
 use super::ports::{self, Claim, Space};
 use super::{Error, terms};
 use crate::Device;
-use crate::shared::names::Ticket;
+use cordage_link::names::Ticket;
 
 /// The requests that may wait for a listener. The senders of further ones try again by themselves.
 const BACKLOG: usize = 1024;
@@ -385,7 +385,7 @@ impl Id {
         if let Some(old) =
             std::mem::replace(&mut self.port, ticket).filter(|_| !self.device.is_inherited())
         {
-            self.device.endpoint.fabric.directory.names.withdraw(old);
+            self.device.endpoint.fabric.withdraw_name(old);
         }
     }
 

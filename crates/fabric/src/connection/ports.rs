@@ -8,8 +8,9 @@ use cordage_cm::ip::Scope;
 
 use super::Error;
 use crate::endpoint::Endpoint;
-use crate::shared::names::{self, Holding, Name, Ticket, Unclaimed};
-use crate::shared::{EndpointId, Fabric};
+use crate::home::Fabric;
+use cordage_link::EndpointId;
+use cordage_link::names::{self, Holding, Name, Ticket, Unclaimed};
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;

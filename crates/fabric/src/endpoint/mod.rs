@@ -4,7 +4,9 @@
 //! groups; a queue pair's; a shared receive queue; an outbound link; a key; a completion queue. The
 //! other tables and the timers come last.
 
+mod managed;
 mod numbers;
+mod peer;
 mod peers;
 mod poll;
 mod receive;
@@ -12,34 +14,37 @@ mod send;
 mod thread;
 mod timers;
 mod upkeep;
+mod watched;
 
 use std::ops::Deref;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
+pub(crate) use cordage_link::LID;
+use cordage_link::bitmap::Bitmap;
+use cordage_link::calls::Mode;
+use cordage_link::inbox::Inbox;
+use cordage_link::names::{Holding, Name, Ticket, Unclaimed};
+use cordage_link::{Door, EndpointId};
 use cordage_ring::fork::Generation;
-use cordage_ring::{Bell, Lease, Lifeline, Ringer, Segment};
-use cordage_transport::Gid;
-use rustix::event::epoll;
+use cordage_ring::{Bell, Lease, Lifeline, Segment};
+use cordage_transport::{Gid, Lock};
 
 pub(crate) use self::numbers::Numbers;
+pub(crate) use self::peer::Peer;
 pub(crate) use self::receive::Pace;
 pub(crate) use self::timers::Task;
-use self::{peers::Peers, receive::Readers, timers::Timers};
-use crate::bitmap::Bitmap;
-use crate::engine::{multicast::Groups, xrc::Xrc};
+use self::watched::{Source, Watched};
+use self::{managed::Gates, peers::Peers, receive::Readers, timers::Timers};
+use crate::engine::{AsyncEvent, multicast::Groups, xrc::Xrc};
 use crate::error::{Error, Result};
+use crate::event_queue::EventQueue;
+use crate::home::{Fabric, Joined};
 use crate::management::Manager;
 use crate::memory::{fault, keys::Keys};
 use crate::options::Options;
-use crate::shared::inbox::Inbox;
-use crate::shared::names::{Holding, Name, Ticket, Unclaimed};
-use crate::shared::{EndpointId, Fabric, Files};
 
-/// The local identifier of the host that an embedded fabric is on.
-pub(crate) const LID: u16 = 1;
 /// The port's GUID: a locally administered prefix, and the LID.
 pub(crate) const GUID: u64 = 0x02c0_daff_fe00_0000 | LID as u64;
 pub(crate) const GID: Gid = Gid((0xfe80 << 112 | GUID as u128).to_be_bytes());
@@ -57,11 +62,21 @@ pub(crate) struct Endpoint {
     /// What a peer reads to check that it has the right process; `None` if shortcuts are off.
     pub(crate) cookie: Option<Box<u64>>,
     last_domain: AtomicU32,
+    /// The event queues of the devices that are open on it.
+    pub(crate) devices: Lock<Vec<Weak<EventQueue<AsyncEvent>>>>,
+
+    /// Under a daemon: where frames for it are left, and what is known of the endpoint's standing.
+    outbox: Option<Arc<Door>>,
+    gates: Gates,
+    direct: AtomicBool,
+    orphaned: AtomicBool,
 
     peers: Peers,
     readers: Readers,
     /// The slots of the peers for which something is waiting to be sent.
     backlog: Bitmap,
+    /// The slots of the peers whose gate has been used since the last poll.
+    batching: Bitmap,
     timers: Timers,
     /// When the progress thread is next to look after the links; zero for never.
     upkeep_due: AtomicU64,
@@ -70,14 +85,14 @@ pub(crate) struct Endpoint {
     /// How many more empty polls it takes to earn the lease, after a completion queue was armed.
     probation: AtomicU32,
     idle: poll::Idle,
-    bell: Bell,
-    ringer: Ringer,
-    /// An epoll set of the peers' lifelines.
-    lifelines: OwnedFd,
+    /// Its own inbox and doorbell, and the doorbell's other end if that is another descriptor.
+    door: Arc<Door>,
+    bell: Option<Bell>,
+    watched: Watched,
     /// A peer's pulse has been seen to have stopped.
     mourning: AtomicBool,
     stopping: AtomicBool,
-    _lifeline: Lifeline,
+    _lifeline: Option<Lifeline>,
 }
 
 /// Keeps an endpoint on its fabric, and its progress thread running.
@@ -90,14 +105,15 @@ impl Attachment {
     pub(crate) fn new(options: &Options) -> Result<Self> {
         let fabric = Fabric::open(options)?;
         fault::install()?;
-        let lifelines = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let watched = Watched::new()?;
+        fabric.daemon_fd().map(|fd| watched.add(fd, Source::Daemon)).transpose()?;
         let mut cookie = [0; 8];
         rustix::rand::getrandom(&mut cookie, rustix::rand::GetRandomFlags::empty())?;
-        let Files { id, lifeline, bell, inbox } = fabric.create_endpoint()?;
+        let Joined { id, mode, door, bell, outbox, lifeline } = fabric.join(options)?;
         let endpoint = Arc::new(Endpoint {
             id,
             fabric,
-            inbox: Arc::new(inbox),
+            inbox: door.inbox.clone(),
             generation: Generation::current(),
             keys: Keys::new(),
             numbers: Numbers::new(),
@@ -106,17 +122,23 @@ impl Attachment {
             manager: OnceLock::new(),
             cookie: options.shortcuts.then(|| Box::new(u64::from_ne_bytes(cookie))),
             last_domain: 0.into(),
+            devices: Lock::default(),
+            outbox: outbox.map(Arc::new),
+            gates: Gates::default(),
+            direct: (mode == Mode::Direct).into(),
+            orphaned: false.into(),
             peers: Peers::new(),
             readers: Readers::new(),
             backlog: Bitmap::default(),
+            batching: Bitmap::default(),
             timers: Timers::default(),
             upkeep_due: 0.into(),
             lease: Lease::default(),
             probation: 0.into(),
             idle: poll::Idle::default(),
+            door: Arc::new(door),
             bell,
-            ringer: Ringer::default(),
-            lifelines,
+            watched,
             mourning: false.into(),
             stopping: false.into(),
             _lifeline: lifeline,
@@ -146,7 +168,7 @@ impl Drop for Attachment {
         }
         self.linger();
         self.stopping.store(true, Ordering::SeqCst);
-        self.bell.ring();
+        self.door.ring();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -189,14 +211,9 @@ impl Endpoint {
     ) -> Result<Ticket, Unclaimed> {
         self.inbox.head.has_names.store(1, Ordering::SeqCst);
         let rival = |other: &Holding| conflicts(other) && self.is_alive(other.holder);
-        self.fabric.directory.names.publish(self.id, name, rival)
-    }
-
-    /// Has the progress thread look for work, unless somebody is looking anyway.
-    #[inline]
-    fn wake_if_napping(&self) {
-        if self.ringer.must_ring(&self.inbox.head.attention) {
-            self.bell.ring();
-        }
+        let refusal = |taken| if taken { Unclaimed::Taken } else { Unclaimed::Full };
+        let insert = || self.fabric.insert_name(self.id, name).map_err(refusal);
+        let withdraw = |ticket| self.fabric.withdraw_name(ticket);
+        self.fabric.directory.names.publish((self.id, name), rival, insert, withdraw)
     }
 }

@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use cordage_link::calls::Quota;
 use cordage_transport::Lock;
 
 use super::Endpoint;
 use crate::engine::Pair;
 use crate::error::{Error, Result};
 use crate::limits::MAX_QUEUE_PAIRS;
-use crate::shared::directory::BLOCK;
 use crate::table::Table;
+use cordage_link::directory::BLOCK;
 
 /// A freed number rests until this many others have been freed, so that its late frames are long gone.
 const RESTING: usize = 512;
@@ -40,15 +41,26 @@ impl Numbers {
         *self.pairs.slot(index).lock() = pair;
     }
 
-    pub(crate) fn release(&self, index: usize) {
-        self.set(index, None);
-        self.allocator.lock().free.push_back(index);
+    pub(super) fn all(&self) -> Vec<Arc<Pair>> {
+        let used = self.allocator.lock().used;
+        (0..used).filter_map(|index| self.pairs.get(index)?.lock().clone()).collect()
     }
 }
 
 impl Endpoint {
     /// An unused number, and the index of its record.
     pub(crate) fn new_number(&self) -> Result<(u32, usize)> {
+        self.charge(Quota::QueuePairs, 1)?;
+        self.allocate_number().inspect_err(|_| self.refund(Quota::QueuePairs, 1))
+    }
+
+    pub(crate) fn release_number(&self, index: usize) {
+        self.numbers.set(index, None);
+        self.numbers.allocator.lock().free.push_back(index);
+        self.refund(Quota::QueuePairs, 1);
+    }
+
+    fn allocate_number(&self) -> Result<(u32, usize)> {
         let mut allocator = self.numbers.allocator.lock();
         let index = if allocator.free.len() < RESTING && allocator.used < MAX_QUEUE_PAIRS as usize {
             self.prepare_record(allocator.used)?;
@@ -71,8 +83,7 @@ impl Endpoint {
             )?;
         }
         if index.is_multiple_of(BLOCK as usize) {
-            let block = self.fabric.directory.claim_block(self.id);
-            let block = block.ok_or(Error::full("the fabric's queue pair numbers"))?;
+            let block = self.fabric.claim_block(self.id)?;
             head.blocks[index / BLOCK as usize].store(block, Ordering::Release);
         }
         head.record_count.store(index as u32 + 1, Ordering::Release);

@@ -1,34 +1,42 @@
 //! Meeting other endpoints, and burying them.
 
 use std::collections::HashMap;
-use std::io::ErrorKind;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use cordage_ring::{Bell, Watch};
+use cordage_link::calls::{Reply, Request};
+use cordage_link::inbox::LANES;
+use cordage_link::{EndpointId, clock};
 use cordage_transport::Lock;
-use rustix::event::{Timespec, epoll};
 
+use super::peer::{Peer, Sending};
+use super::watched::Source;
 use super::{Endpoint, Pace};
-use crate::clock;
 use crate::error::{Error, Result};
-use crate::link::peer::Peer;
-use crate::shared::EndpointId;
-use crate::shared::inbox::{self, LANES};
+use crate::home::Met;
 use crate::table::Table;
 
+type ById = HashMap<EndpointId, Arc<Peer>>;
+
 pub(super) struct Peers {
-    by_id: RwLock<HashMap<EndpointId, Arc<Peer>>>,
+    by_id: RwLock<ById>,
     by_slot: Table<Lock<Option<Arc<Peer>>>>,
+    /// Held from asking after an endpoint until it is in the table, and while taking the daemon's news,
+    /// so that no news is of a peer that is half met.
+    pub(super) meeting: Lock<()>,
 }
 
 impl Peers {
     pub(super) fn new() -> Self {
-        Self { by_id: RwLock::default(), by_slot: Table::new(LANES) }
+        Self { by_id: RwLock::default(), by_slot: Table::new(LANES), meeting: Lock::default() }
     }
 
-    fn read(&self) -> RwLockReadGuard<'_, HashMap<EndpointId, Arc<Peer>>> {
+    fn read(&self) -> RwLockReadGuard<'_, ById> {
         self.by_id.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, ById> {
+        self.by_id.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn at(&self, slot: usize) -> Option<Arc<Peer>> {
@@ -44,40 +52,31 @@ impl Peers {
 impl Endpoint {
     /// The endpoint `id`, met now if it has not been before; `None` if it has ended.
     pub(crate) fn peer(&self, id: EndpointId) -> Result<Option<Arc<Peer>>> {
+        self.known_peer(id).map_or_else(|| self.meet(id), |peer| Ok(Some(peer)))
+    }
+
+    fn meet(&self, id: EndpointId) -> Result<Option<Arc<Peer>>> {
+        let _meeting = self.peers.meeting.lock();
         if let Some(peer) = self.known_peer(id) {
             return Ok(Some(peer));
         }
-        let folder = self.fabric.folder();
-        let (inbox, watch) = if id == self.id {
-            (self.inbox.clone(), None)
-        } else {
-            let watch =
-                Watch::open(folder, &id.file("life")).map_err(|e| self.fabric.failure(e))?;
-            match (watch, self.fabric.map_inbox(id)?) {
-                (Some(watch), Some(inbox)) if !inbox.head.pulse.has_stopped() => {
-                    (Arc::new(inbox), Some(watch))
-                }
-                _ => return Ok(None),
-            }
-        };
-        let bell = match Bell::open(folder, &id.file("bell")) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            bell => bell.map_err(|e| self.fabric.failure(e))?,
-        };
-
-        let mut by_id = self.peers.by_id.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(peer) = by_id.get(&id) {
-            return Ok(Some(peer.clone()));
+        if self.is_orphaned() {
+            return Ok(None);
         }
+        let (neighbour, watch) = match (id != self.id).then(|| self.fabric.meet(id)).transpose()? {
+            None => (Some(self.door.clone()), None),
+            Some(Met::Neighbour(door, watch)) => (Some(Arc::new(door)), watch),
+            Some(Met::Distant) => (None, None),
+            Some(Met::Gone) => return Ok(None),
+        };
         let slot = (0..LANES).find(|slot| self.peers.by_slot.slot(*slot).lock().is_none());
         let slot = slot.ok_or(Error::full("the table of peers"))?;
         if let Some(watch) = &watch {
-            let data = epoll::EventData::new_u64(id.get().into());
-            epoll::add(&self.lifelines, watch, data, epoll::EventFlags::ONESHOT)?;
+            self.watched.add(watch, Source::Lifeline(id))?;
         }
-        let peer = Arc::new(Peer::new(id, slot, inbox, bell, watch));
+        let peer = Arc::new(Peer::new(id, slot, neighbour, watch));
         *self.peers.by_slot.slot(slot).lock() = Some(peer.clone());
-        by_id.insert(id, peer.clone());
+        self.peers.write().insert(id, peer.clone());
         Ok(Some(peer))
     }
 
@@ -88,81 +87,103 @@ impl Endpoint {
     /// The same as [`Endpoint::peer`], with a lane to send on.
     pub(crate) fn reach(&self, id: EndpointId) -> Result<Option<Arc<Peer>>> {
         let Some(peer) = self.peer(id)? else { return Ok(None) };
-        if peer.lane.get().is_none() {
-            match self.claim_lane(&peer) {
+        let mut sending = peer.sending.lock();
+        if sending.lane.is_none() && !peer.has_stopped() {
+            match self.claim_lane(&peer, &mut sending) {
                 Err(error) if error.errno() == libc::ENOENT => return Ok(None),
                 claimed => claimed?,
             }
         }
+        drop(sending);
         Ok(Some(peer))
     }
 
-    fn claim_lane(&self, peer: &Peer) -> Result<()> {
-        let mut outbound = peer.outbound.lock();
-        if peer.lane.get().is_some() {
-            return Ok(());
+    /// Claims a lane in the peer's inbox if that is allowed, and otherwise one for it in the outbox.
+    pub(super) fn claim_lane(&self, peer: &Peer, sending: &mut Sending) -> Result<()> {
+        let direct = peer.neighbour.as_ref().filter(|_| self.is_direct());
+        let (door, owner) = match (direct, &self.outbox) {
+            (Some(door), _) => (door, self.id),
+            (None, Some(outbox)) => (outbox, peer.id),
+            (None, None) => return Err(Error::invalid("there is no way to the peer")),
+        };
+        let lane = door.inbox.claim_lane(owner).ok_or(Error::full("the peer's inbox"))?;
+        let reserved = self.fabric.reserve(peer.id, &door.inbox, &door.inbox.lanes[lane]);
+        reserved.inspect_err(|_| door.inbox.head.lane_owners[lane].store(0, Ordering::Release))?;
+        if direct.is_some() {
+            peer.direct_lane.get_or_init(|| lane);
         }
-        let head = &peer.inbox.head;
-        let lane =
-            inbox::claim(&head.lane_owners, self.id).ok_or(Error::full("the peer's inbox"))?;
-        head.lane_count.fetch_max(lane as u32 + 1, Ordering::AcqRel);
-        let reserved = self.fabric.reserve(peer.id, &peer.inbox, &peer.inbox.lanes[lane]);
-        reserved.inspect_err(|_| head.lane_owners[lane].store(0, Ordering::Release))?;
-        outbound.set_lane(lane, inbox::lane_ring(&peer.inbox, lane).producer());
-        peer.lane.get_or_init(|| lane);
-        // The peer meets this endpoint when it next looks, and from then on will notice its death.
-        head.marks.add(lane);
+        sending.lane = Some(lane);
+        sending.link.set_lane(door.clone(), lane);
         Ok(())
     }
 
-    /// Whether an endpoint is running. One that cannot be looked at counts as running.
+    /// Whether frames for a peer go into the outbox, or through a gate.
+    pub(super) fn is_mediated(&self, sending: &Sending) -> bool {
+        sending
+            .link
+            .door()
+            .zip(self.outbox.as_ref())
+            .is_some_and(|(door, outbox)| Arc::ptr_eq(door, outbox))
+    }
+
+    /// Whether an endpoint is running.
     pub(crate) fn is_alive(&self, id: EndpointId) -> bool {
-        match self.known_peer(id) {
-            Some(peer) => !peer.has_stopped(),
-            None => !matches!(Watch::open(self.fabric.folder(), &id.file("life")), Ok(None)),
+        self.known_peer(id).map_or_else(|| self.fabric.is_alive(id), |peer| !peer.has_stopped())
+    }
+
+    /// Whether the daemon or a gate has frames to or from a peer that are waiting, and not lost.
+    pub(crate) fn is_held(&self, peer: &Peer) -> bool {
+        let ask = |daemon: &crate::home::Daemon| daemon.call(&Request::IsHeld(peer.id));
+        matches!(self.fabric.daemon().map(ask), Some(Ok((Reply::Held(true), _))))
+    }
+
+    /// Wakes a peer's progress thread, if its application may be holding a stale lease.
+    pub(crate) fn nudge(&self, peer: &Peer) {
+        match (&peer.neighbour, self.fabric.daemon()) {
+            (Some(door), _) if door.is_attended() => door.ring(),
+            (None, Some(daemon)) => daemon.nudge(peer.id),
+            _ => {}
         }
     }
 
-    /// Has the progress thread bury the peers whose pulse has stopped.
+    /// Has the progress thread bury the peers that have stopped.
     pub(crate) fn mourn(&self) {
         if !self.mourning.swap(true, Ordering::SeqCst) {
-            self.bell.ring();
+            self.door.ring();
         }
     }
 
     /// Receives what ended peers had sent, frees their rings, and fails what was waiting for them.
     pub(super) fn bury_the_dead(&self) {
-        let mut events = Vec::with_capacity(64);
-        let _ = epoll::wait(
-            &self.lifelines,
-            rustix::buffer::spare_capacity(&mut events),
-            Some(&Timespec::default()),
-        );
-        let hung_up =
-            |peer: &Peer| events.iter().any(|event| event.data.u64() == u64::from(peer.id.get()));
-        let mut dead: Vec<_> = self.peers.all().collect();
-        dead.retain(|peer| peer.has_stopped() || hung_up(peer));
+        let dead: Vec<_> = self.peers.all().filter(|peer| peer.has_stopped()).collect();
         self.receive(Pace::Thorough);
 
         for peer in &dead {
-            self.peers.by_id.write().unwrap_or_else(PoisonError::into_inner).remove(&peer.id);
+            self.peers.write().remove(&peer.id);
             *self.peers.by_slot.slot(peer.slot).lock() = None;
             if let Some(watch) = peer.watch.lock().take() {
-                // Closing it is not enough if a forked child has a copy.
-                let _ = epoll::delete(&self.lifelines, &watch);
+                self.watched.remove(&watch);
             }
             self.fabric.remove(peer.id);
         }
-        let strangers: Vec<_> =
-            self.inbox.senders().filter(|(_, id)| !self.is_alive(*id)).collect();
-        for &(lane, id) in &strangers {
+        let ended: Vec<_> = self.inbox.senders().filter(|(_, id)| !self.is_alive(*id)).collect();
+        for (lane, id) in ended {
             self.close_lane(lane, id);
             self.fabric.remove(id);
         }
         for peer in &dead {
             peer.set_gone();
-            self.xrc.forget(&peer.inbox);
-            let waiting = peer.outbound.lock().abandon();
+            self.xrc.forget(peer.id);
+            let mut sending = peer.sending.lock();
+            let own_lane =
+                self.outbox.as_ref().zip(sending.lane).filter(|_| self.is_mediated(&sending));
+            sending.link.abandon();
+            sending.closing = false;
+            if let Some((outbox, lane)) = own_lane {
+                outbox.free_lane(lane, peer.id);
+            }
+            let waiting = std::mem::take(&mut sending.waiting);
+            drop(sending);
             waiting.into_iter().for_each(|number| _ = self.serve(peer, number));
             if let Some(manager) = self.manager.get() {
                 manager.peer_died(self, peer.id);

@@ -3,9 +3,11 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
+use cordage_ring::Attention;
+
 use super::{Endpoint, Pace};
-use crate::clock;
 use crate::engine::Turn;
+use cordage_link::clock;
 
 /// The empty polls that show that an application which armed a queue is not going to block after all.
 const PROBATION: u32 = 64;
@@ -35,14 +37,21 @@ impl Endpoint {
     #[inline]
     pub(crate) fn poll(&self) -> bool {
         let received = self.receive(Pace::Poll).frames > 0;
-        self.send_backlog() || received
+        self.send_all() || received
     }
 
-    /// The same, until a process that is talking to itself has fallen quiet.
+    /// Sends what is waiting, for a batch to fill or for room. Returns whether anything of the latter went.
+    #[inline]
+    pub(crate) fn send_all(&self) -> bool {
+        self.flush_batches();
+        self.send_backlog()
+    }
+
+    /// The same as [`Endpoint::poll`], until a process that is talking to itself has fallen quiet.
     pub(crate) fn settle(&self) {
         for _ in 0..16 {
             let received = self.receive(Pace::Thorough).frames > 0;
-            if !(self.send_backlog() || received) {
+            if !(self.send_all() || received) {
                 return;
             }
         }
@@ -108,9 +117,9 @@ impl Endpoint {
         let round = self.idle.rounds.fetch_add(1, Ordering::Relaxed) as usize;
         for pair in self.watched(round).into_iter().filter_map(|number| self.pair(number)) {
             pair.machine.chase(&Turn::new(self, &pair), |route| {
-                let Some(peer) = route.peer().filter(|peer| peer.is_attended()) else { return };
+                let Some(peer) = route.peer().filter(|peer| peer.may_be_attended()) else { return };
                 peer.passive_until.store(clock::nanos(now + DISTRUST), Ordering::Relaxed);
-                peer.nudge();
+                self.nudge(peer);
             });
         }
     }
@@ -118,8 +127,9 @@ impl Endpoint {
     /// Hands progress back to the thread, because the application is about to block.
     pub(crate) fn end_lease(&self) {
         self.probation.store(PROBATION, Ordering::Relaxed);
-        self.lease.end(&self.inbox.head.attention);
+        self.lease.end();
+        self.set_attention(Attention::nap);
         self.receive(Pace::Thorough);
-        self.send_backlog();
+        self.send_all();
     }
 }

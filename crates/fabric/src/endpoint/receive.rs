@@ -9,14 +9,14 @@ use cordage_ring::Bytes;
 use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP, Op};
 use cordage_transport::{Counter, Host, Lock, Owed, Service};
 
-use super::{Endpoint, LID};
-use crate::bitmap::ones;
+use super::{Endpoint, LID, Peer};
 use crate::engine::{Pair, Turn};
-use crate::link::inbound::{Arrival, Inbound, Step};
 use crate::management::DATAGRAM_LEN;
-use crate::shared::EndpointId;
-use crate::shared::inbox::{self, DEDICATED, LANE_BYTES, LANES};
 use crate::table::Table;
+use cordage_link::EndpointId;
+use cordage_link::bitmap::ones;
+use cordage_link::inbound::{Arrival, Inbound, Step};
+use cordage_link::inbox::{DEDICATED, GATES, LANE_BYTES, LANES};
 
 /// The frames that a poll reads from one dedicated ring before it returns to the application.
 const POLL_BATCH: u32 = 16;
@@ -54,6 +54,8 @@ struct Recipient {
 
 struct Reader {
     link: Inbound,
+    /// `None` if the source could not be reached, or had ended already.
+    peer: Option<Arc<Peer>>,
     recipient: Recipient,
     /// How many times in a row the link has been found empty.
     empty: u32,
@@ -63,7 +65,7 @@ pub(super) struct Readers {
     by_lane: Table<Lock<Option<Reader>>>,
     /// The dedicated rings in use, and the lane of each. They are looked at on every poll.
     active: AtomicU32,
-    lane_of: [AtomicU32; DEDICATED],
+    lane_of: [AtomicU32; DEDICATED + GATES],
 }
 
 impl Readers {
@@ -147,7 +149,7 @@ impl Endpoint {
         };
         if unfinished {
             self.inbox.head.marks.add(lane);
-            self.wake_if_napping();
+            self.door.notify();
         }
     }
 
@@ -170,12 +172,8 @@ impl Endpoint {
         if let Ok(None) = peer {
             self.mourn();
         }
-        let link = Inbound::new(
-            source,
-            peer.ok().flatten(),
-            inbox::lane_ring(&self.inbox, lane).consumer(),
-        );
-        Some(Reader { link, recipient: Recipient::default(), empty: 0 })
+        let link = Inbound::new(&self.inbox, lane, source);
+        Some(Reader { link, peer: peer.ok().flatten(), recipient: Recipient::default(), empty: 0 })
     }
 
     /// Reads a batch. True if more may be left that no later poll would come across by itself.
@@ -188,7 +186,7 @@ impl Endpoint {
         marked: bool,
         found: &mut Found,
     ) -> bool {
-        let Reader { link, recipient, empty } = reader;
+        let Reader { link, peer, recipient, empty } = reader;
         if recipient.owed == Owed::Soon {
             recipient.acknowledge(self);
         }
@@ -200,32 +198,43 @@ impl Endpoint {
             0 => POLL_BATCH,
             _ => 1,
         };
-        let (source, mut frames, mut bulk) = (link.source, 0, false);
+        let (source, mut frames, mut bulk) = (link.owner, 0, false);
         while budget > 0 {
-            let step = link.step(&self.inbox, |arrival| match arrival {
-                Arrival::Frame(header, payload) => {
-                    recipient.deliver(self, source, &header, payload);
-                    bulk = payload.len() > BASE_PAYLOAD;
-                    found.unattended |=
-                        bulk || header.op().is_some_and(|op| op != Op::Send && op.is_request());
+            let step = link.step(&self.inbox, |arrival| {
+                match arrival {
+                    Arrival::Frame(header, payload) => {
+                        recipient.deliver(self, source, &header, payload);
+                        bulk = payload.len() > BASE_PAYLOAD;
+                        found.unattended |=
+                            bulk || header.op().is_some_and(|op| op != Op::Send && op.is_request());
+                    }
+                    Arrival::Management(bytes) => self.deliver_datagram(source, bytes),
                 }
-                Arrival::Management(bytes) => self.deliver_datagram(source, bytes),
+                true
             });
             match step {
-                Step::Empty => break,
+                Step::Empty | Step::Held => break,
                 Step::Delivered => frames += 1,
                 Step::Promoted(slot) => self.watch_dedicated(slot, lane),
                 Step::Demoted(slot) => self.free_dedicated(slot),
+                Step::Gated => {
+                    // Without its ring the gate's frames are lost, until the sender is on the lane again.
+                    if let Some((slot, consumer)) = self.open_gate(source) {
+                        link.enter_gate(slot, consumer);
+                        self.watch_dedicated(slot, lane);
+                    }
+                }
+                Step::Ungated => {}
             }
             budget = budget.saturating_sub(if bulk { BULK_WEIGHT } else { 1 });
             if bulk {
-                link.wake_sender();
+                self.wake_sender(link, peer.as_deref());
                 if recipient.owed == Owed::Soon {
                     recipient.acknowledge(self);
                 }
             }
         }
-        link.wake_sender();
+        self.wake_sender(link, peer.as_deref());
         found.frames += frames;
         *empty = if frames == 0 { empty.saturating_add(1) } else { 0 };
 
@@ -236,7 +245,7 @@ impl Endpoint {
                 polled && link.dedicated().is_some() && self.inbox.head.attention.is_attended();
             let may_wait = match recipient.owed {
                 Owed::Soon => {
-                    frames == 1 && link.peer.as_ref().is_some_and(|peer| peer.is_attended())
+                    frames == 1 && peer.as_ref().is_some_and(|peer| peer.may_be_attended())
                 }
                 _ => *empty < PATIENCE,
             };
@@ -245,6 +254,15 @@ impl Endpoint {
             }
         }
         budget == 0 && !(polled && link.dedicated().is_some())
+    }
+
+    /// Wakes whoever is waiting for the room that has just been made: the peer, or the daemon for it.
+    #[inline]
+    fn wake_sender(&self, link: &mut Inbound, peer: Option<&Peer>) {
+        if link.take_waiter() && link.dedicated().is_none_or(|slot| slot < DEDICATED) {
+            let neighbour = peer.and_then(|peer| peer.neighbour.as_ref());
+            neighbour.into_iter().chain(&self.outbox).for_each(|door| door.notify());
+        }
     }
 
     #[cold]
@@ -261,15 +279,13 @@ impl Endpoint {
         self.readers.lane_of[slot].store(lane as u32, Ordering::Relaxed);
         self.readers.active.fetch_or(1 << slot, Ordering::SeqCst);
         // A thread that went to sleep a moment ago did not know of this ring.
-        self.wake_if_napping();
+        self.door.notify();
     }
 
     #[cold]
     fn free_dedicated(&self, slot: usize) {
         self.readers.active.fetch_and(!(1 << slot), Ordering::SeqCst);
-        self.fabric.discard(self.id, &self.inbox, &self.inbox.dedicated[slot].0);
-        self.inbox.head.dedicated_controls[slot].reset();
-        self.inbox.head.dedicated_owners[slot].store(0, Ordering::Release);
+        if slot < DEDICATED { self.door.free_dedicated(slot) } else { self.close_gate(slot) }
     }
 
     /// Reads what is left from a sender that has ended, and frees its rings.
@@ -277,16 +293,13 @@ impl Endpoint {
         let mut slot = self.readers.by_lane.slot(lane).lock();
         if let Some(mut reader) = slot.take() {
             while self.read(&mut reader, lane, Pace::Thorough, true, &mut Found::default()) {}
-            self.inbox.lanes[lane].control.reset();
-        }
-        let head = &self.inbox.head;
-        for (index, owner) in head.dedicated_owners.iter().enumerate() {
-            if owner.load(Ordering::Acquire) == source.get() {
-                self.free_dedicated(index);
+            if let Some(dedicated) = reader.link.dedicated() {
+                self.free_dedicated(dedicated);
             }
+        } else if self.fabric.reserve(self.id, &self.inbox, &self.inbox.lanes[lane]).is_err() {
+            // The sender died before the lane had memory, and touching it now could raise SIGBUS.
+            return self.inbox.head.lane_owners[lane].store(0, Ordering::Release);
         }
-        self.fabric.discard(self.id, &self.inbox, &self.inbox.lanes[lane].data);
-        head.copying[lane].store(0, Ordering::Release);
-        head.lane_owners[lane].store(0, Ordering::Release);
+        self.door.free_lane(lane, source);
     }
 }

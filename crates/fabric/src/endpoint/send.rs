@@ -1,43 +1,103 @@
-//! Sharing an outbound link between queue pairs, in turn, when it is short of room.
+//! Getting pushed frames on their way, and sharing a link between queue pairs when it is short of room.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::Endpoint;
-use crate::clock;
+use cordage_link::clock;
+use cordage_link::record::SMALL_PAYLOAD;
+
+use super::peer::{Peer, Sending};
+use super::{Endpoint, Task};
 use crate::engine::{Pair, Turn};
-use crate::link::outbound::Outbound;
-use crate::link::peer::Peer;
 
 /// The turns that one call gives on one link, before it returns to its caller.
 const TURNS: u32 = 16;
 /// How long a closing endpoint waits for room for the acknowledgements that it owes.
 const LINGER: Duration = Duration::from_secs(1);
+/// This many frames with no poll between them go through a gate at once. Later ones go in batches.
+const BURST: u32 = 2;
+const BATCH: u32 = 32;
 
 impl Endpoint {
     /// Puts a queue pair in line for a link: at the front if it has lost its turn for want of room.
     /// The call that led here ends with [`Endpoint::send_backlog`].
-    pub(crate) fn enqueue(&self, peer: &Peer, outbound: &mut Outbound, pair: &Pair, front: bool) {
+    pub(crate) fn enqueue(&self, peer: &Peer, sending: &mut Sending, pair: &Pair, front: bool) {
         if pair.queued_on.swap(peer.id.get(), Ordering::Relaxed) != peer.id.get() {
             match front {
-                true => outbound.waiting.push_front(pair.number()),
-                false => outbound.waiting.push_back(pair.number()),
+                true => sending.waiting.push_front(pair.number()),
+                false => sending.waiting.push_back(pair.number()),
             }
             self.backlog.add(peer.slot);
         }
     }
 
+    /// Follows an attempt to push a frame of `len` bytes. With `more`, the caller has another to come,
+    /// and will [flush](Endpoint::flush_batches) after the last.
+    #[inline(always)]
+    pub(crate) fn dispatch(&self, peer: &Peer, sending: &mut Sending, len: usize, more: bool) {
+        if sending.link.is_gated() {
+            return self.dispatch_gated(peer, sending, len, more);
+        }
+        sending.link.notify();
+        if !sending.link.has_dedicated() && sending.warm(len) {
+            self.request_upkeep();
+        }
+    }
+
+    /// A call of the gate costs as much as a dozen small frames, so a stream of them shares one. What
+    /// is left over goes with the next poll, or when the lease lapses.
+    #[inline(never)]
+    fn dispatch_gated(&self, peer: &Peer, sending: &mut Sending, len: usize, more: bool) {
+        sending.burst = sending.burst.saturating_add(1);
+        sending.batched += 1 + (len / (8 * SMALL_PAYLOAD)) as u32;
+        let streaming = sending.burst > BURST && self.door.is_attended();
+        let waits = (more || streaming) && sending.batched < BATCH;
+        if !waits {
+            self.call_gate(peer, sending);
+        }
+        if sending.burst == 1 {
+            self.batching.add(peer.slot);
+        }
+        if waits && !more {
+            self.door.notify();
+        }
+    }
+
+    fn call_gate(&self, peer: &Peer, sending: &mut Sending) {
+        sending.batched = 0;
+        sending.link.notify();
+        if sending.has_backlog() {
+            self.backlog.add(peer.slot);
+        }
+    }
+
+    /// Sends the frames that are waiting for their batch to fill.
+    #[inline]
+    pub(crate) fn flush_batches(&self) {
+        if !self.batching.is_empty() {
+            self.batching.take(|slot| {
+                let Some(peer) = self.peers.at(slot) else { return };
+                let mut sending = peer.sending.lock();
+                sending.burst = 0;
+                if sending.batched > 0 {
+                    self.call_gate(&peer, &mut sending);
+                }
+            });
+        }
+    }
+
     /// Sends a record now, or whenever there is room.
     pub(crate) fn send_eventually(&self, peer: &Peer, tag: u8, bytes: &[u8]) {
-        let mut outbound = peer.outbound.lock();
-        outbound.push_or_keep(peer, tag, bytes);
-        if outbound.has_kept() {
-            self.backlog.add(peer.slot);
-            self.wake_if_napping();
+        let mut sending = peer.sending.lock();
+        match sending.closing {
+            true => sending.link.keep(tag, bytes),
+            false => sending.link.push_or_keep(tag, bytes),
         }
-        self.note_heat(&outbound);
-        drop(outbound);
-        peer.notify();
+        sending.link.notify();
+        if sending.has_backlog() {
+            self.backlog.add(peer.slot);
+            self.door.notify();
+        }
     }
 
     /// Sends what is waiting, as far as there is room, and arranges to be woken for the rest.
@@ -58,23 +118,33 @@ impl Endpoint {
     fn serve_link(&self, peer: &Peer) -> bool {
         let (mut moved, mut full, mut asked) = (false, false, false);
         for _ in 0..TURNS {
-            let mut outbound = peer.outbound.lock();
-            if full {
+            let mut sending = peer.sending.lock();
+            if sending.closing {
+                return moved;
+            }
+            if sending.link.is_gated() {
+                sending.batched = 0;
+                sending.link.notify();
+                if let Some(time) = sending.link.retry_at() {
+                    self.backlog.add(peer.slot);
+                    self.tick_by(Task::Backlog, time);
+                    return moved;
+                }
+            } else if full {
                 if asked {
                     self.backlog.add(peer.slot);
                     return moved;
                 }
-                outbound.await_room();
+                sending.link.await_room();
             }
             asked = full;
-            if outbound.has_kept() {
-                full = !outbound.flush_kept(peer);
-                drop(outbound);
-                peer.notify();
+            if sending.link.has_kept() {
+                full = !sending.link.flush_kept();
+                sending.link.notify();
                 continue;
             }
-            let Some(number) = outbound.waiting.pop_front() else { return moved };
-            drop(outbound);
+            let Some(number) = sending.waiting.pop_front() else { return moved };
+            drop(sending);
             let sent;
             (sent, full) = self.serve(peer, number);
             // The peer may have answered the request for room before this turn used the room up.
@@ -82,7 +152,7 @@ impl Endpoint {
             moved |= sent;
         }
         self.backlog.add(peer.slot);
-        self.wake_if_napping();
+        self.door.notify();
         moved
     }
 
@@ -96,11 +166,14 @@ impl Endpoint {
         turn.outcome()
     }
 
-    /// Waits a little for the records that are still kept to go out.
+    /// Waits a little for the records that are still kept or staged to go out.
     pub(super) fn linger(&self) {
+        self.flush_batches();
         let deadline = clock::now() + LINGER;
         for peer in self.peers.all() {
-            while peer.outbound.lock().has_kept() && !peer.has_stopped() && clock::now() < deadline
+            while peer.sending.lock().has_backlog()
+                && !peer.has_stopped()
+                && clock::now() < deadline
             {
                 self.serve_link(&peer);
                 std::thread::sleep(Duration::from_micros(100));

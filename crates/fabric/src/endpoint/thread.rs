@@ -6,13 +6,14 @@ use std::sync::{Arc, mpsc};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
-use cordage_ring::Renewal;
+use cordage_ring::{Attention, Renewal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::watched::Source;
 use super::{Endpoint, Pace};
-use crate::clock;
 use crate::error::Result;
 use crate::memory::fault;
+use cordage_link::clock;
 
 /// How long after its last poll an application is still left to make progress by itself.
 pub(super) const LEASE: Duration = Duration::from_millis(1);
@@ -48,9 +49,8 @@ struct Progress {
     leased_until: Duration,
     /// When the links' ages were last taken.
     aged: Duration,
-    /// The doorbell was rung, or a lifeline has ended, during the last sleep.
+    /// A doorbell was rung during the last sleep.
     rung: bool,
-    bereaved: bool,
     /// The spins in a row that found nothing, and the chances to spin that are still to be let go.
     misses: u32,
     abstain: u32,
@@ -58,14 +58,15 @@ struct Progress {
 
 impl Progress {
     fn turn(&mut self, endpoint: &Endpoint) {
-        let attention = &endpoint.inbox.head.attention;
+        endpoint.set_attention(Attention::attend);
         let mut now = clock::now();
-        match endpoint.lease.review(attention) {
+        match endpoint.lease.review() {
             Renewal::Polled => self.leased_until = now + LEASE,
             Renewal::Ended => self.leased_until = now,
             Renewal::None => {}
         }
-        if endpoint.mourning.swap(false, Ordering::SeqCst) | self.bereaved {
+        endpoint.take_news();
+        if endpoint.mourning.swap(false, Ordering::SeqCst) {
             endpoint.bury_the_dead();
             now = clock::now();
         }
@@ -76,13 +77,13 @@ impl Progress {
         if !leased || self.rung || timer_due {
             let found = endpoint.receive(Pace::Thorough);
             endpoint.run_timers(now);
-            let bulk = endpoint.send_backlog() || found.unattended;
+            let bulk = endpoint.send_all() || found.unattended;
             busy = !leased && bulk && self.spin(endpoint);
         }
         if !leased && !busy {
-            attention.nap();
+            endpoint.set_attention(Attention::nap);
             endpoint.receive(Pace::Thorough);
-            endpoint.send_backlog();
+            endpoint.send_all();
         }
         let limit = if busy { Some(now) } else { leased.then_some(self.leased_until) };
         self.sleep(endpoint, endpoint.plan_sleep(limit.into_iter().chain(upkeep).min()));
@@ -101,7 +102,7 @@ impl Progress {
         let mut last_work = start;
         loop {
             let received = endpoint.receive(Pace::Poll).unattended;
-            let worked = endpoint.send_backlog() || received;
+            let worked = endpoint.send_all() || received;
             let now = clock::now();
             if worked {
                 (last_work, self.misses) = (now, 0);
@@ -122,19 +123,29 @@ impl Progress {
     fn sleep(&mut self, endpoint: &Endpoint, until: Option<Duration>) {
         let timeout =
             until.and_then(|until| Timespec::try_from(until.saturating_sub(clock::now())).ok());
-        let mut fds = [
-            PollFd::new(&endpoint.bell, PollFlags::IN),
-            PollFd::new(&endpoint.lifelines, PollFlags::IN),
-        ];
+        let bell = endpoint.bell.as_ref().unwrap_or(endpoint.door.bell());
+        let mut fds =
+            [PollFd::new(bell, PollFlags::IN), PollFd::new(&endpoint.watched, PollFlags::IN)];
         // An interruption, as by SIGCONT, is one more turn.
         let _ = poll(&mut fds, timeout.as_ref());
         if fds.iter().any(|fd| fd.revents().contains(PollFlags::NVAL)) {
             // The program has closed descriptors that were not its own. Doorbells are lost for good.
             std::thread::sleep(LEASE);
         }
-        [self.rung, self.bereaved] = fds.map(|fd| fd.revents().contains(PollFlags::IN));
-        if self.rung {
-            endpoint.bell.silence();
+        let [rung, watched] = fds.map(|fd| fd.revents().contains(PollFlags::IN));
+        self.rung = rung || watched;
+        if rung {
+            bell.silence();
+        }
+        if watched {
+            endpoint.watched.take(|source| match source {
+                Source::Lifeline(id) => {
+                    let _met = endpoint.peers.meeting.lock();
+                    endpoint.note_ended(id);
+                }
+                Source::Daemon => endpoint.lose_daemon(),
+                Source::Gate => endpoint.silence_gates(),
+            });
         }
     }
 }

@@ -9,17 +9,21 @@ use cordage_transport::Lock;
 use smallvec::SmallVec;
 
 use super::Endpoint;
-use crate::clock;
 use crate::engine::{Pair, Turn};
+use cordage_link::clock;
 
 /// The connection manager's place in the heap: the number of its queue pair.
 const MANAGER: u32 = 1;
+/// The backlog's: a number that no queue pair has.
+const BACKLOG: u32 = 0;
 
 /// What a timer is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Task<'a> {
     Pair(&'a Pair),
     Manager,
+    /// Nothing but the look at the backlog that follows every run of the timers.
+    Backlog,
 }
 
 #[derive(Default)]
@@ -34,6 +38,7 @@ struct Schedule {
 pub(super) struct Timers {
     schedule: Lock<Schedule>,
     manager_due: AtomicU64,
+    backlog_due: AtomicU64,
 }
 
 impl Endpoint {
@@ -42,6 +47,7 @@ impl Endpoint {
         let (due, number) = match task {
             Task::Pair(pair) => (&pair.due, pair.number()),
             Task::Manager => (&self.timers.manager_due, MANAGER),
+            Task::Backlog => (&self.timers.backlog_due, BACKLOG),
         };
         let time = clock::nanos(time).max(1);
         let mut schedule = self.timers.schedule.lock();
@@ -54,7 +60,7 @@ impl Endpoint {
         if !(1..=time).contains(&schedule.planned) && !self.inbox.head.attention.is_attended() {
             schedule.planned = time;
             drop(schedule);
-            self.bell.ring();
+            self.door.ring();
         }
     }
 
@@ -92,7 +98,10 @@ impl Endpoint {
                 due.compare_exchange(time, 0, Ordering::Relaxed, Ordering::Relaxed).is_ok()
             };
             let (pair, next);
-            let task = if number == MANAGER {
+            let task = if number == BACKLOG {
+                current(&self.timers.backlog_due);
+                continue;
+            } else if number == MANAGER {
                 let manager = self.manager.get().filter(|_| current(&self.timers.manager_due));
                 next = manager.and_then(|manager| manager.tick(self, now));
                 Task::Manager

@@ -1,40 +1,45 @@
-//! The progress thread's care of the outbound links: promotion, demotion, and peers that stop reading.
+//! The progress thread's care of the outbound links: promotion, demotion, moving to the daemon, and
+//! peers that stop reading.
 
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use cordage_link::calls::Request;
+use cordage_link::inbox::{self, DEDICATED_BYTES};
+use cordage_link::{Door, clock};
+use cordage_ring::gate;
+
 use super::Endpoint;
-use crate::clock;
-use crate::link::outbound::Outbound;
-use crate::link::peer::Peer;
-use crate::shared::inbox::{self, DEDICATED_BYTES};
+use super::peer::{Peer, Sending};
 
 /// A dedicated ring that carries nothing for this long is given up, and a peer that reads nothing for
 /// this long no longer holds up datagrams.
 const PERIOD: Duration = Duration::from_millis(500);
+/// How often a link that is closing is looked at.
+const CLOSING_PERIOD: Duration = Duration::from_millis(2);
 /// Dedicated rings leave a quarter of the file system free for lanes and records, or this much.
 const HEADROOM: u64 = 64 << 20;
 
-impl Endpoint {
-    /// Asks for a dedicated ring, if the link has become busy.
-    #[inline]
-    pub(crate) fn note_heat(&self, outbound: &Outbound) {
-        if outbound.wants_dedicated {
-            self.upkeep_by(1);
-        }
-    }
+/// What a busy link moves to.
+enum Promotion {
+    Ring(usize),
+    Gate(gate::Sender),
+}
 
+impl Endpoint {
     /// Makes sure that the links are looked after for as long as one has a backlog.
     pub(crate) fn watch_backlog(&self) {
         if self.upkeep_due.load(Ordering::Relaxed) == 0 {
-            self.upkeep_by(1);
+            self.request_upkeep();
         }
     }
 
     #[cold]
-    fn upkeep_by(&self, time: u64) {
-        if self.upkeep_due.swap(time, Ordering::SeqCst) != time {
-            self.bell.ring();
+    pub(super) fn request_upkeep(&self) {
+        if self.upkeep_due.swap(1, Ordering::SeqCst) != 1 {
+            self.door.ring();
         }
     }
 
@@ -49,65 +54,92 @@ impl Endpoint {
         if ageing {
             *aged = now;
         }
-        let mut again = false;
+        let mut next = None;
         for peer in self.peers.all() {
             if ageing {
                 self.age(&peer);
             }
-            let wanted = std::mem::take(&mut peer.outbound.lock().wants_dedicated);
-            if wanted && !peer.outbound.lock().has_dedicated() {
-                self.promote(&peer);
+            self.promote(&peer);
+            let mut sending = peer.sending.lock();
+            if sending.closing && !self.move_to_daemon(&peer, &mut sending) {
+                next = Some(now + CLOSING_PERIOD);
+            } else if sending.link.has_dedicated() || sending.has_backlog() {
+                next = next.or(Some(*aged + PERIOD));
             }
-            let outbound = peer.outbound.lock();
-            again |= outbound.has_dedicated() || outbound.has_backlog();
         }
-        let next = again.then_some(*aged + PERIOD)?;
         let _ = self.upkeep_due.compare_exchange(
             0,
-            clock::nanos(next),
+            clock::nanos(next?),
             Ordering::SeqCst,
             Ordering::SeqCst,
         );
-        Some(next)
+        next
     }
 
     fn age(&self, peer: &Peer) {
-        let mut outbound = peer.outbound.lock();
-        let (written, read) = outbound.progress();
-        let (written_before, read_before) = std::mem::replace(&mut outbound.seen, (written, read));
-        outbound.deaf = read == read_before && read < written_before;
-        if outbound.has_dedicated()
-            && read == written
-            && written == written_before
-            && !outbound.has_backlog()
-        {
-            outbound.demote(peer);
-            peer.notify();
+        let mut sending = peer.sending.lock();
+        let (written, read) = sending.link.progress();
+        let (written_before, read_before) = std::mem::replace(&mut sending.seen, (written, read));
+        sending.deaf = read == read_before && read < written_before;
+        if read == written && written == written_before && !sending.has_backlog() {
+            sending.link.demote();
         }
     }
 
-    fn promote(&self, peer: &Peer) {
-        let head = &peer.inbox.head;
-        // A file system without a limit reports no size.
-        let roomy = |(free, all): (u64, u64)| {
-            all == 0 || free >= HEADROOM.min(all / 4) + DEDICATED_BYTES as u64
-        };
-        let slot = self
-            .fabric
-            .space()
-            .is_ok_and(roomy)
-            .then(|| inbox::claim(&head.dedicated_owners, self.id));
-        let Some(slot) = slot.flatten() else {
-            return peer.outbound.lock().stay_on_lane(clock::now() + PERIOD);
-        };
-        let ring = &peer.inbox.dedicated[slot].0;
-        if self.fabric.reserve(peer.id, &peer.inbox, ring).is_err() {
-            return head.dedicated_owners[slot].store(0, Ordering::Release);
+    /// Leaves the peer's inbox for the outbox, once that cannot reorder anything.
+    fn move_to_daemon(&self, peer: &Peer, sending: &mut Sending) -> bool {
+        let (written, read) = sending.link.progress();
+        sending.closing =
+            !(written == read && sending.link.demote() && self.claim_lane(peer, sending).is_ok());
+        if !sending.closing {
+            self.backlog.add(peer.slot);
+            self.door.ring();
         }
-        // Takes the page faults here, away from the data path.
-        ring.iter().step_by(4096 / 8).for_each(|word| word.store(0, Ordering::Relaxed));
-        peer.outbound
-            .lock()
-            .set_dedicated(slot, inbox::dedicated_ring(&peer.inbox, slot).producer());
+        !sending.closing
+    }
+
+    fn promote(&self, peer: &Peer) {
+        let sending = peer.sending.lock();
+        let wanted = sending.wants_dedicated && !sending.link.has_dedicated() && !sending.closing;
+        let Some(door) = sending.link.door().filter(|_| wanted).cloned() else { return };
+        let mediated = self.is_mediated(&sending);
+        drop(sending);
+        let promotion =
+            if mediated { self.ask_daemon(peer, &door) } else { self.claim_ring(peer, &door) };
+        let mut sending = peer.sending.lock();
+        sending.stay_on_lane(clock::now() + PERIOD);
+        match promotion {
+            Some(Promotion::Ring(slot)) => sending.link.set_dedicated(slot),
+            Some(Promotion::Gate(sender)) => sending.link.set_gate(sender),
+            None => {}
+        }
+    }
+
+    fn claim_ring(&self, peer: &Peer, door: &Arc<Door>) -> Option<Promotion> {
+        let (free, all) = self.fabric.space().ok()?;
+        if all != 0 && free < HEADROOM.min(all / 4) + DEDICATED_BYTES as u64 {
+            return None;
+        }
+        let owners = &door.inbox.head.dedicated_owners;
+        let slot = inbox::claim(owners, self.id)?;
+        if self.fabric.reserve(peer.id, &door.inbox, &door.inbox.dedicated[slot].0).is_err() {
+            owners[slot].store(0, Ordering::Release);
+            return None;
+        }
+        door.inbox.dedicated[slot].touch();
+        Some(Promotion::Ring(slot))
+    }
+
+    fn ask_daemon(&self, peer: &Peer, outbox: &Door) -> Option<Promotion> {
+        let (daemon, owners) = (self.fabric.daemon()?, &outbox.inbox.head.dedicated_owners);
+        let slot = inbox::claim(owners, peer.id)?;
+        let fds = daemon.call(&Request::Promote(peer.id)).ok().map(|(_, fds)| fds);
+        if fds.as_ref().is_some_and(Vec::is_empty) {
+            outbox.inbox.dedicated[slot].touch();
+            return Some(Promotion::Ring(slot));
+        }
+        owners[slot].store(0, Ordering::Release);
+        let [program, staging] = daemon.descriptors(fds?).ok()?;
+        gate::Sender::new(program, staging.as_fd()).ok().map(Promotion::Gate)
     }
 }

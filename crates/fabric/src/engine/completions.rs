@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use cordage_transport::{Completion, Lock, Status};
 
 use super::{AsyncEvent, Reporter};
-use crate::clock;
 use crate::error::{Error, Result};
+use cordage_link::clock;
 
 /// A send queue's place among those that report here, and how many of its requests had finished.
 pub(crate) type Receipt = (u32, u32);

@@ -27,6 +27,9 @@ pub enum AsyncEvent {
     Overrun(u64),
     /// A shared receive queue has fewer receives than its limit, which is now disarmed.
     Limit(u64),
+    /// The daemon has ended, or has cut this process off. Every queue pair is in the error state, and
+    /// the device can only be closed.
+    DeviceFailed,
 }
 
 /// Where an object's events go. The queue, and so its descriptor, lasts only as long as its handle.

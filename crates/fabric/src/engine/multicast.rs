@@ -12,7 +12,7 @@ use super::{Pair, Turn};
 use crate::endpoint::Endpoint;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_GROUP_MEMBERS, MAX_GROUPS};
-use crate::shared::names::{Name, Space as NameSpace, Ticket};
+use cordage_link::names::{Name, Space as NameSpace, Ticket};
 
 struct Group {
     ticket: Ticket,
@@ -62,7 +62,7 @@ impl Endpoint {
             group.members.retain(|member| !(std::ptr::eq(&**member, pair) && pick(*gid)));
             left |= group.members.len() < before;
             if group.members.is_empty() {
-                self.fabric.directory.names.withdraw(group.ticket);
+                self.fabric.withdraw_name(group.ticket);
             }
             !group.members.is_empty()
         });
@@ -111,10 +111,7 @@ impl Turn<'_> {
         for member in name.into_iter().flat_map(|name| names.holders(name)) {
             let Ok(Some(peer)) = self.endpoint.reach(member) else { continue };
             if !route.served.contains(&member) {
-                let copy = |space: Space<'_>| {
-                    space.fill(datagram);
-                    Ok(())
-                };
+                let copy = cordage_link::outbound::copy_of(datagram);
                 if self.send_to(&peer, header, datagram.len(), copy) == Sent::Later {
                     return Sent::Later;
                 }

@@ -12,8 +12,8 @@ use super::shared_receives::SharedReceives;
 use super::{AsyncEvent, Reporter, Turn};
 use crate::endpoint::Endpoint;
 use crate::error::Result;
-use crate::shared::EndpointId;
-use crate::shared::inbox::{Inbox, Record};
+use cordage_link::EndpointId;
+use cordage_link::inbox::{Inbox, Record};
 
 /// The queues that a queue pair uses.
 #[derive(Default)]
@@ -146,6 +146,10 @@ impl Pair {
         attributes: &Attributes,
         mask: Mask,
     ) -> Result<()> {
+        if !(mask.contains(Mask::STATE) && matches!(attributes.state, State::Reset | State::Error))
+        {
+            endpoint.check_usable()?;
+        }
         if mask.contains(Mask::PEER_QP) && attributes.address.lid == crate::endpoint::LID {
             // Now is when the caller can be told that the fabric has no room for the connection.
             let owner = endpoint.fabric.directory.owner(attributes.peer_qp);
@@ -157,7 +161,7 @@ impl Pair {
     }
 
     /// Moves to a state that needs no attributes, if it can be reached.
-    pub(super) fn force(&self, endpoint: &Endpoint, state: State) {
+    pub(crate) fn force(&self, endpoint: &Endpoint, state: State) {
         let mut attributes = Attributes::default();
         attributes.state = state;
         let _ = self.machine.modify(&Turn::new(endpoint, self), &attributes, Mask::STATE);
@@ -169,12 +173,12 @@ impl Pair {
         self.force(endpoint, State::Reset);
         self.destroyed.store(true, Ordering::Relaxed);
         self.record().number.store(0, Ordering::Release);
-        endpoint.fabric.directory.retire(self.record());
+        endpoint.inbox.head.retired.absorb(&self.record().counts);
         if let Some(sends) = &self.queues.sends {
             sends.remove_sender(self.sender);
         }
         self.events
             .retract(|event, tag| matches!(event, AsyncEvent::QueuePair(of, _) if *of == tag));
-        endpoint.numbers.release(self.index);
+        endpoint.release_number(self.index);
     }
 }

@@ -6,9 +6,9 @@ use cordage_transport::{Delivery, Destination, Service};
 
 use super::Pair;
 use super::shortcut::Streak;
+use crate::endpoint::Peer;
 use crate::endpoint::{Endpoint, LID};
-use crate::link::peer::Peer;
-use crate::shared::EndpointId;
+use cordage_link::EndpointId;
 
 #[derive(Default)]
 pub(crate) struct Route {
@@ -59,7 +59,7 @@ impl Route {
     }
 
     pub(super) fn mark(&mut self) {
-        self.mark = self.peer().map_or(0, |peer| peer.outbound.lock().progress().0);
+        self.mark = self.peer().map_or(0, |peer| peer.sending.lock().link.progress().0);
     }
 
     pub(super) fn delivery(&self, endpoint: &Endpoint) -> Delivery {
@@ -71,7 +71,7 @@ impl Route {
                 endpoint.mourn();
                 Delivery::Pending
             }
-            Some(peer) if peer.outbound.lock().progress().1 < self.mark => Delivery::Pending,
+            Some(peer) if peer.sending.lock().link.progress().1 < self.mark => Delivery::Pending,
             Some(_) => Delivery::Over,
         }
     }

@@ -12,12 +12,12 @@ use rustix::process::Pid;
 
 use super::Turn;
 use super::route::Route;
-use crate::clock;
 use crate::endpoint::Endpoint;
-use crate::link::peer::Peer;
+use crate::endpoint::Peer;
 use crate::memory::guarded;
 use crate::memory::keys::{self, Grant};
-use crate::shared::inbox::{Extra, Inbox};
+use cordage_link::clock;
+use cordage_link::inbox::{Extra, Inbox};
 
 /// The longest copy. Beyond it, waking the target's thread costs less than the kernel's slower copy.
 const MAX_LEN: u32 = 256 << 10;
@@ -58,8 +58,8 @@ unsafe fn copy(process: Pid, local: *mut u8, remote: u64, len: usize, write: boo
 }
 
 /// The peer's process, if it is the one that this PID names here, and its memory may be read.
-fn find_process(peer: &Peer) -> Option<Pid> {
-    let head = &peer.inbox.head;
+fn find_process(inbox: &Inbox) -> Option<Pid> {
+    let head = &inbox.head;
     let process = Pid::from_raw(i32::try_from(head.pid.load(Ordering::Relaxed)).ok()?)?;
     let (address, mut cookie) = (head.cookie_address.load(Ordering::Relaxed), 0u64);
     // SAFETY: the destination is a local of that size.
@@ -144,7 +144,7 @@ impl Turn<'_> {
         let streak = route.streak;
         let Some(peer) = route.resolve(self.endpoint, self.pair, transfer.to) else { return false };
         let distrusted_until = peer.passive_until.load(Ordering::Relaxed);
-        let attended = peer.is_attended();
+        let attended = peer.may_be_attended();
         if attended && distrusted_until == 0 || transfer.len > MAX_LEN || transfer.list.len() > 1 {
             return false;
         }
@@ -164,19 +164,20 @@ impl Turn<'_> {
     }
 
     fn announce(&self, peer: &Peer, transfer: &Transfer<'_>) -> Option<()> {
-        let process = (*peer.process.get_or_init(|| find_process(peer)))?;
-        let announcement = &peer.inbox.head.copying[*peer.lane.get()?];
+        let inbox = &peer.neighbour.as_ref()?.inbox;
+        let process = (*peer.process.get_or_init(|| find_process(inbox)))?;
+        let announcement = &inbox.head.copying[*peer.direct_lane.get()?];
         let word = u64::from(transfer.to.qp) << 32 | u64::from(transfer.remote.key);
         announcement.compare_exchange(0, word, Ordering::SeqCst, Ordering::Relaxed).ok()?;
         fence(Ordering::SeqCst);
-        let copied = self.check_and_copy(peer, process, transfer);
+        let copied = self.check_and_copy(inbox, process, transfer);
         announcement.store(0, Ordering::Release);
         copied
     }
 
-    fn check_and_copy(&self, peer: &Peer, process: Pid, transfer: &Transfer<'_>) -> Option<()> {
+    fn check_and_copy(&self, inbox: &Inbox, process: Pid, transfer: &Transfer<'_>) -> Option<()> {
         let Transfer { remote, need, len, .. } = *transfer;
-        let (record, connection) = peer.inbox.connected(transfer.to.qp, self.pair.number())?;
+        let (record, connection) = inbox.connected(transfer.to.qp, self.pair.number())?;
         let write = need == Access::REMOTE_WRITE;
         let allowed = connection.service == Service::Rc
             && connection.access.contains(need)
@@ -184,8 +185,8 @@ impl Turn<'_> {
             && (connection.mtu == transfer.mtu || len <= connection.mtu.min(transfer.mtu).bytes())
             && record.peer_lid.load(Ordering::Relaxed) == self.pair.machine.config().lid.into()
             && record.standing_ack() == Some(transfer.psn)
-            && !peer.has_stopped();
-        let grant = published(&peer.inbox, remote.key).filter(|_| allowed)?;
+            && !inbox.head.pulse.has_stopped();
+        let grant = published(inbox, remote.key).filter(|_| allowed)?;
         let address = grant
             .locate(record.domain.load(Ordering::Relaxed), remote.addr, len.into(), need)
             .ok()?;

@@ -15,12 +15,12 @@ use zerocopy::IntoBytes;
 use super::completions::NO_RECEIPT;
 use super::route::Route;
 use super::{AsyncEvent, Pair, shortcut};
-use crate::clock;
+use crate::endpoint::Peer;
 use crate::endpoint::{Endpoint, GID, Task};
-use crate::link::outbound::Pushed;
-use crate::link::peer::Peer;
-use crate::link::tag;
 use crate::memory::guarded;
+use cordage_link::clock;
+use cordage_link::outbound::Pushed;
+use cordage_link::record::tag;
 
 /// The bytes that a queue pair may send before it goes to the back of the line.
 const QUANTUM: usize = 128 << 10;
@@ -30,6 +30,8 @@ pub(crate) struct Turn<'a> {
     pub(super) pair: &'a Pair,
     /// It has waited in line, so it need not make way for those that are waiting.
     in_line: bool,
+    /// The caller has more to send, and flushes afterwards.
+    more: bool,
     spent: Cell<usize>,
     full: Cell<bool>,
 }
@@ -37,11 +39,23 @@ pub(crate) struct Turn<'a> {
 impl<'a> Turn<'a> {
     #[inline]
     pub(crate) fn new(endpoint: &'a Endpoint, pair: &'a Pair) -> Self {
-        Self { endpoint, pair, in_line: false, spent: Cell::new(0), full: Cell::new(false) }
+        Self {
+            endpoint,
+            pair,
+            in_line: false,
+            more: false,
+            spent: Cell::new(0),
+            full: Cell::new(false),
+        }
     }
 
     pub(crate) fn in_line(endpoint: &'a Endpoint, pair: &'a Pair) -> Self {
-        Self { in_line: true, ..Self::new(endpoint, pair) }
+        Self { in_line: true, more: true, ..Self::new(endpoint, pair) }
+    }
+
+    /// For a caller that ends with [`Endpoint::send_all`].
+    pub(crate) fn batched(endpoint: &'a Endpoint, pair: &'a Pair) -> Self {
+        Self { more: true, ..Self::new(endpoint, pair) }
     }
 
     /// Whether it sent anything, and whether it ran out of room.
@@ -63,21 +77,23 @@ impl<'a> Turn<'a> {
         len: usize,
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Sent {
-        let mut outbound = peer.outbound.lock();
+        let mut sending = peer.sending.lock();
         // An acknowledgement is too small to be unfair.
         let makes_way =
-            || self.spent.get() >= QUANTUM || !self.in_line && !outbound.waiting.is_empty();
-        if makes_way() && (len > 0 || header.op().is_some_and(|op| op.is_request())) {
-            self.endpoint.enqueue(peer, &mut outbound, self.pair, false);
+            || self.spent.get() >= QUANTUM || !self.in_line && !sending.waiting.is_empty();
+        if sending.closing
+            || makes_way() && (len > 0 || header.op().is_some_and(|op| op.is_request()))
+        {
+            self.endpoint.enqueue(peer, &mut sending, self.pair, false);
             return Sent::Later;
         }
-        let sent = match outbound.push_frame(peer, header, len, fill) {
+        let sent = match sending.link.push_frame(header, len, fill) {
             Pushed::Done | Pushed::Lost => {
                 self.spent.set(self.spent.get() + size_of::<Header>() + len);
                 Sent::Done
             }
             Pushed::Denied => Sent::Denied,
-            Pushed::Full if outbound.deaf && self.pair.service() == Service::Ud => {
+            Pushed::Full if sending.deaf && self.pair.service() == Service::Ud => {
                 self.count(Counter::Drops, 1);
                 Sent::Done
             }
@@ -85,7 +101,7 @@ impl<'a> Turn<'a> {
                 self.full.set(true);
                 self.endpoint.enqueue(
                     peer,
-                    &mut outbound,
+                    &mut sending,
                     self.pair,
                     self.in_line && self.spent.get() == 0,
                 );
@@ -93,9 +109,9 @@ impl<'a> Turn<'a> {
                 Sent::Later
             }
         };
-        self.endpoint.note_heat(&outbound);
-        drop(outbound);
-        peer.notify();
+        // One that did not fit is followed by a look at the backlog.
+        let more = self.more || sent == Sent::Later;
+        self.endpoint.dispatch(peer, &mut sending, len, more);
         sent
     }
 
@@ -157,7 +173,7 @@ impl Host for Turn<'_> {
 
     fn frame_size(&self, route: &mut Route, to: Destination) -> u32 {
         let peer = route.resolve(self.endpoint, self.pair, to);
-        peer.map_or(BASE_PAYLOAD as u32, |peer| peer.outbound.lock().frame_size())
+        peer.map_or(BASE_PAYLOAD as u32, |peer| peer.sending.lock().link.frame_size() as u32)
     }
 
     #[inline(always)]
@@ -187,7 +203,9 @@ impl Host for Turn<'_> {
 
     #[inline]
     fn shortcut(&self, route: &mut Route, transfer: &Transfer<'_>) -> bool {
-        self.endpoint.cookie.is_some() && self.take_shortcut(route, transfer)
+        self.endpoint.cookie.is_some()
+            && self.endpoint.is_direct()
+            && self.take_shortcut(route, transfer)
     }
 
     fn mark(&self, route: &mut Route) {
@@ -198,13 +216,24 @@ impl Host for Turn<'_> {
         route.delivery(self.endpoint)
     }
 
+    fn is_held(&self, route: &Route) -> bool {
+        route.peer().is_some_and(|peer| self.endpoint.is_held(peer))
+    }
+
     #[inline]
     fn publish_ack(&self, psn: u32) {
         self.pair.record().ack.store(psn, Ordering::Release);
     }
 
     fn published_ack(&self, route: &Route, to: Destination) -> Option<u32> {
-        route.peer()?.inbox.connected(to.qp, self.pair.number())?.0.standing_ack()
+        route
+            .peer()?
+            .neighbour
+            .as_ref()?
+            .inbox
+            .connected(to.qp, self.pair.number())?
+            .0
+            .standing_ack()
     }
 
     fn tick_within(&self, delay: Duration) {
@@ -280,7 +309,7 @@ impl Host for Turn<'_> {
         let record = self.pair.record();
         match counter {
             Counter::Drops => {
-                _ = record.counts[counter as usize].fetch_add(amount, Ordering::Relaxed)
+                _ = record.counts.0[counter as usize].fetch_add(amount, Ordering::Relaxed)
             }
             _ => record.count(counter as usize, amount),
         }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 
-use cordage_ring::Segment;
+use cordage_link::EndpointId;
 use cordage_transport::{
     Address, Attributes, Capacity, Completion, Config, Lock, Mask, Service, State,
 };
@@ -17,13 +17,19 @@ use super::completions::NO_RECEIPT;
 use super::shared_receives::SharedReceives;
 use super::{Pair, Queues, Reporter, Turn};
 use crate::endpoint::{Endpoint, LID};
-use crate::shared::inbox::{Connection, Inbox};
+use cordage_link::inbox::Connection;
+
+struct StandIn {
+    owner: EndpointId,
+    /// What it was built from.
+    connection: Connection,
+    pair: Arc<Pair>,
+}
 
 #[derive(Default)]
 pub(crate) struct Xrc {
     queues: RwLock<HashMap<u32, Arc<SharedReceives>>>,
-    /// Each with the connection that it was built from.
-    stand_ins: Lock<HashMap<u32, (Connection, Arc<Pair>)>>,
+    stand_ins: Lock<HashMap<u32, StandIn>>,
 }
 
 impl Xrc {
@@ -58,12 +64,12 @@ impl Xrc {
     }
 
     pub(crate) fn stand_in(&self, number: u32) -> Option<Arc<Pair>> {
-        self.stand_ins.lock().get(&number).map(|(_, pair)| pair.clone())
+        self.stand_ins.lock().get(&number).map(|stand_in| stand_in.pair.clone())
     }
 
     /// Drops the stand-ins for an endpoint that has ended.
-    pub(crate) fn forget(&self, inbox: &Arc<Segment<Inbox>>) {
-        self.stand_ins.lock().retain(|_, (_, pair)| !Arc::ptr_eq(&pair.inbox, inbox));
+    pub(crate) fn forget(&self, owner: EndpointId) {
+        self.stand_ins.lock().retain(|_, stand_in| stand_in.owner != owner);
     }
 }
 
@@ -85,8 +91,16 @@ impl Endpoint {
 
     fn build_stand_in(&self, number: u32) -> Option<Arc<Pair>> {
         let owner = self.peer(self.fabric.directory.owner(number)?).ok()??;
-        let index = owner.inbox.record_index(number)?;
-        let record = owner.inbox.records().get(index)?;
+        let inbox = match (&owner.neighbour, owner.shared_inbox.get()) {
+            (Some(door), _) => &door.inbox,
+            (None, Some(inbox)) => inbox,
+            (None, None) => {
+                let inbox = self.fabric.daemon()?.shared_inbox(owner.id).ok()?;
+                owner.shared_inbox.get_or_init(|| inbox)
+            }
+        };
+        let index = inbox.record_index(number)?;
+        let record = inbox.records().get(index)?;
         let exists = record.number.load(Ordering::Acquire) == number;
         let connection =
             record.connection().filter(|it| exists && it.service == Service::XrcReceive);
@@ -94,12 +108,12 @@ impl Endpoint {
         let old = stand_ins.remove(&number);
         let connection = connection?;
         let xrc_domain = record.xrc_domain.load(Ordering::Relaxed);
-        let still_fits = |(from, pair): &(Connection, Arc<Pair>)| {
+        let still_fits = |StandIn { connection: from, pair, .. }: &StandIn| {
             *from == connection
                 && pair.queues.xrc_domain == xrc_domain
                 && !pair.has_failed_alone(connection)
         };
-        let pair = old.filter(still_fits).map(|(_, pair)| pair).unwrap_or_else(|| {
+        let pair = old.filter(still_fits).map(|old| old.pair).unwrap_or_else(|| {
             let config = Config {
                 service: Service::XrcReceive,
                 number,
@@ -113,11 +127,11 @@ impl Endpoint {
                 Queues { xrc_domain, ..Queues::default() },
                 Reporter { queue: Weak::new(), tag: 0 },
             );
-            let pair = Arc::new(Pair::new(config, queues, events, (owner.inbox.clone(), index)));
+            let pair = Arc::new(Pair::new(config, queues, events, (inbox.clone(), index)));
             self.connect_stand_in(&pair, connection);
             pair
         });
-        stand_ins.insert(number, (connection, pair.clone()));
+        stand_ins.insert(number, StandIn { owner: owner.id, connection, pair: pair.clone() });
         Some(pair)
     }
 

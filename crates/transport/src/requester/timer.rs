@@ -166,7 +166,9 @@ impl<R: Default> Requester<R> {
                 return;
             }
             // A peer that was stopped gets one whole period to answer once it runs again.
-            let pending = delivery == Delivery::Pending || self.next == self.acked;
+            let pending = delivery == Delivery::Pending
+                || self.next == self.acked
+                || host.is_held(&self.route);
             if !std::mem::replace(&mut self.timer.paused, pending) && !pending {
                 self.retry(qp, host);
             }

@@ -1,5 +1,8 @@
 //! An endpoint's segment: the rings that it reads, and what it shows of itself.
 //!
+//! Under a daemon an endpoint has a second, its outbox, which the daemon reads. There a ring's owner is
+//! the endpoint that its frames are for.
+//!
 //! The file is sparse. Only the head has memory from the start; every other part is reserved before
 //! anybody is told that it exists.
 
@@ -9,89 +12,104 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use cordage_ring::{Attention, Control, Pulse, Ring, Segment, Shared};
 use cordage_transport::{Access, Attributes, Counter, Mtu, Service, State};
 
-use super::directory::BLOCK;
-use super::{EndpointId, MAGIC};
 use crate::bitmap::{self, Bitmap};
-use crate::limits::{MAX_PEERS, MAX_QUEUE_PAIRS};
+use crate::calls::Quota;
+use crate::directory::BLOCK;
+use crate::{EndpointId, MAGIC};
 
-pub(crate) const LANES: usize = bitmap::BITS;
-pub(crate) const LANE_BYTES: usize = 8 << 10;
-pub(crate) const DEDICATED: usize = 16;
-pub(crate) const DEDICATED_BYTES: usize = 512 << 10;
+pub const MAX_QUEUE_PAIRS: u32 = 1 << 17;
+pub const LANES: usize = bitmap::BITS;
+pub const LANE_BYTES: usize = 8 << 10;
+pub const DEDICATED: usize = 16;
+/// The gates into one endpoint.
+pub const GATES: usize = 16;
+pub const DEDICATED_BYTES: usize = 512 << 10;
 /// Regions with a higher index are reached through the link alone.
-pub(crate) const PUBLISHED_KEYS: usize = 1 << 16;
-pub(crate) const MAX_BLOCKS: usize = (MAX_QUEUE_PAIRS / BLOCK) as usize;
-// An endpoint is one of its own peers.
-const _: () = assert!(MAX_PEERS as usize + 1 == LANES && DEDICATED <= 32);
+pub const PUBLISHED_KEYS: usize = 1 << 16;
+pub const MAX_BLOCKS: usize = (MAX_QUEUE_PAIRS / BLOCK) as usize;
+const _: () = assert!(DEDICATED + GATES <= 32);
 
 #[repr(C)]
-pub(crate) struct Inbox {
-    pub(crate) head: Head,
-    pub(crate) lanes: [Lane; LANES],
-    pub(crate) dedicated: [Dedicated; DEDICATED],
-    pub(crate) keys: [PublishedKey; PUBLISHED_KEYS],
-    pub(crate) records: [Record; MAX_QUEUE_PAIRS as usize],
+pub struct Inbox {
+    pub head: Head,
+    pub lanes: [Lane; LANES],
+    pub dedicated: [Dedicated; DEDICATED],
+    pub keys: [PublishedKey; PUBLISHED_KEYS],
+    pub records: [Record; MAX_QUEUE_PAIRS as usize],
 }
 
 // SAFETY: `repr(C)`, and atomics only.
 unsafe impl Shared for Inbox {}
 
 #[repr(C)]
-pub(crate) struct Head {
+pub struct Head {
     /// Written last.
-    pub(crate) magic: AtomicU64,
-    pub(crate) pulse: Pulse,
+    pub magic: AtomicU64,
+    pub pulse: Pulse,
     /// In the process's own PID namespace.
-    pub(crate) pid: AtomicU32,
-    pub(crate) name: [AtomicU64; 2],
+    pub pid: AtomicU32,
+    pub name: [AtomicU64; 2],
     /// A random number, and its address in the process's private memory; zero if shortcuts are off.
-    pub(crate) cookie: AtomicU64,
-    pub(crate) cookie_address: AtomicU64,
+    pub cookie: AtomicU64,
+    pub cookie_address: AtomicU64,
     /// How many keys and records have memory.
-    pub(crate) key_count: AtomicU32,
-    pub(crate) record_count: AtomicU32,
+    pub key_count: AtomicU32,
+    pub record_count: AtomicU32,
     /// How many lanes have ever been claimed.
-    pub(crate) lane_count: AtomicU32,
+    pub lane_count: AtomicU32,
     /// Set before the endpoint first publishes a name.
-    pub(crate) has_names: AtomicU32,
+    pub has_names: AtomicU32,
     /// Set by whoever adds the ended endpoint's counts to the fabric's totals.
-    pub(crate) counted: AtomicU32,
-    pub(crate) attention: Attention,
+    pub counted: AtomicU32,
+    /// Set by the daemon: it has news, and the tenant has a quota that must be asked about.
+    pub news: AtomicU32,
+    pub metered: AtomicU32,
+    usage: [AtomicU64; 2],
+    /// The counts of its queue pairs that no longer exist.
+    pub retired: Counts,
+    pub attention: Attention,
     /// The lanes that may have something to read.
-    pub(crate) marks: Bitmap,
+    pub marks: Bitmap,
     /// The endpoint's blocks of queue pair numbers, in the order of their records.
-    pub(crate) blocks: [AtomicU32; MAX_BLOCKS],
+    pub blocks: [AtomicU32; MAX_BLOCKS],
     /// Who writes each ring. A sender claims one by compare-and-swap, and the reader frees it.
-    pub(crate) lane_owners: [AtomicU32; LANES],
-    pub(crate) dedicated_owners: [AtomicU32; DEDICATED],
-    pub(crate) dedicated_controls: [Control; DEDICATED],
+    pub lane_owners: [AtomicU32; LANES],
+    pub dedicated_owners: [AtomicU32; DEDICATED],
+    pub dedicated_controls: [Control; DEDICATED],
     /// For each lane, the queue pair and key that its owner is copying through, or zero.
-    pub(crate) copying: [AtomicU64; LANES],
+    pub copying: [AtomicU64; LANES],
 }
 
 #[repr(C)]
-pub(crate) struct Lane {
-    pub(crate) control: Control,
-    pub(crate) data: [AtomicU64; LANE_BYTES / 8],
+pub struct Lane {
+    pub control: Control,
+    pub data: [AtomicU64; LANE_BYTES / 8],
 }
 
 #[repr(C, align(4096))]
-pub(crate) struct Dedicated(pub(crate) [AtomicU64; DEDICATED_BYTES / 8]);
+pub struct Dedicated(pub [AtomicU64; DEDICATED_BYTES / 8]);
+
+impl Dedicated {
+    /// Takes the page faults of a ring that has just been claimed, away from the data path.
+    pub fn touch(&self) {
+        self.0.iter().step_by(4096 / 8).for_each(|word| word.store(0, Ordering::Relaxed));
+    }
+}
 
 /// A region, as initiators of the shortcut see it. The rest is stable while `key` is not zero.
 #[repr(C)]
-pub(crate) struct PublishedKey {
-    pub(crate) key: AtomicU32,
-    pub(crate) domain: AtomicU32,
-    pub(crate) access: AtomicU32,
-    pub(crate) start: AtomicU64,
-    pub(crate) len: AtomicU64,
-    pub(crate) address: AtomicU64,
+pub struct PublishedKey {
+    pub key: AtomicU32,
+    pub domain: AtomicU32,
+    pub access: AtomicU32,
+    pub start: AtomicU64,
+    pub len: AtomicU64,
+    pub address: AtomicU64,
 }
 
 /// The counts in a record beyond the transport's.
 #[derive(Clone, Copy)]
-pub(crate) enum Extra {
+pub enum Extra {
     /// This queue pair's requests that took the shortcut.
     Shortcuts = Counter::COUNT as isize,
     /// The peer's, which the peer counts here.
@@ -100,39 +118,55 @@ pub(crate) enum Extra {
     BytesReturned,
 }
 
-pub(crate) const COUNTS: usize = Extra::BytesReturned as usize + 1;
+pub const COUNTS: usize = Extra::BytesReturned as usize + 1;
+
+/// Traffic, by [`Counter`] and [`Extra`].
+#[repr(transparent)]
+pub struct Counts(pub [AtomicU64; COUNTS]);
+
+impl Counts {
+    /// Moves `other`'s counts here.
+    pub fn absorb(&self, other: &Self) {
+        for (total, count) in self.0.iter().zip(&other.0) {
+            if count.load(Ordering::Relaxed) != 0 {
+                total.fetch_add(count.swap(0, Ordering::Relaxed), Ordering::Relaxed);
+            }
+        }
+    }
+}
+
 /// A record's `ack` before the connection has one.
 const NO_ACK: u32 = u32::MAX;
 
 /// A queue pair, as `cordage status` and its peer see it.
 #[repr(C, align(64))]
-pub(crate) struct Record {
+pub struct Record {
     /// Zero if the record is unused.
-    pub(crate) number: AtomicU32,
-    pub(crate) domain: AtomicU32,
+    pub number: AtomicU32,
+    pub domain: AtomicU32,
     /// [`Connection`], in one word so that it changes at once.
     connection: AtomicU64,
-    pub(crate) xrc_domain: AtomicU64,
-    pub(crate) peer_lid: AtomicU32,
+    pub xrc_domain: AtomicU64,
+    pub peer_lid: AtomicU32,
     /// The acknowledgement that the responder owes or has sent.
-    pub(crate) ack: AtomicU32,
-    pub(crate) counts: [AtomicU64; COUNTS],
+    pub ack: AtomicU32,
+    pub counts: Counts,
 }
 
 /// What decides whether a peer's request is carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Connection {
-    pub(crate) service: Service,
-    pub(crate) state: State,
-    pub(crate) access: Access,
-    pub(crate) mtu: Mtu,
-    pub(crate) rnr_timer: u8,
-    pub(crate) max_peer_reads: u8,
-    pub(crate) peer_qp: u32,
+pub struct Connection {
+    pub service: Service,
+    pub state: State,
+    pub access: Access,
+    pub mtu: Mtu,
+    pub rnr_timer: u8,
+    pub max_peer_reads: u8,
+    pub peer_qp: u32,
 }
 
 impl Record {
-    pub(crate) fn show(&self, service: Service, attributes: &Attributes) {
+    pub fn show(&self, service: Service, attributes: &Attributes) {
         if attributes.state == State::Reset {
             self.ack.store(NO_ACK, Ordering::Relaxed);
         }
@@ -151,7 +185,7 @@ impl Record {
         self.connection.store(u64::from_le_bytes(bytes), Ordering::Release);
     }
 
-    pub(crate) fn connection(&self) -> Option<Connection> {
+    pub fn connection(&self) -> Option<Connection> {
         let word = self.connection.load(Ordering::Acquire);
         let [kind, path, rnr_timer, max_peer_reads, ..] = word.to_le_bytes();
         Some(Connection {
@@ -166,33 +200,44 @@ impl Record {
     }
 
     /// The acknowledgement, while the responder would still send it if it were asked again.
-    pub(crate) fn standing_ack(&self) -> Option<u32> {
+    pub fn standing_ack(&self) -> Option<u32> {
         let receives = self.connection().is_some_and(|connection| connection.state.receives());
         Some(self.ack.load(Ordering::Acquire)).filter(|ack| receives && *ack != NO_ACK)
     }
 
     /// Adds to a count that has one writer at a time.
     #[inline]
-    pub(crate) fn count(&self, index: usize, amount: u64) {
-        let count = &self.counts[index];
+    pub fn count(&self, index: usize, amount: u64) {
+        let count = &self.counts.0[index];
         count.store(count.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Relaxed);
     }
 }
 
 impl Inbox {
     /// Makes the inbox known as complete.
-    pub(crate) fn seal(&self) {
+    pub fn seal(&self) {
         self.head.magic.store(MAGIC, Ordering::Release);
     }
 
     /// The records that have memory.
-    pub(crate) fn records(&self) -> &[Record] {
+    pub fn records(&self) -> &[Record] {
         &self.records
             [..self.records.len().min(self.head.record_count.load(Ordering::Acquire) as usize)]
     }
 
+    /// What the endpoint uses of a quota.
+    pub fn usage(&self, quota: Quota) -> &AtomicU64 {
+        &self.head.usage[quota as usize]
+    }
+
+    pub fn claim_lane(&self, owner: EndpointId) -> Option<usize> {
+        let lane = claim(&self.head.lane_owners, owner)?;
+        self.head.lane_count.fetch_max(lane as u32 + 1, Ordering::AcqRel);
+        Some(lane)
+    }
+
     /// The lanes that are claimed, and by whom.
-    pub(crate) fn senders(&self) -> impl Iterator<Item = (usize, EndpointId)> {
+    pub fn senders(&self) -> impl Iterator<Item = (usize, EndpointId)> {
         let owners = self
             .head
             .lane_owners
@@ -205,7 +250,7 @@ impl Inbox {
 
     /// Where the record of one of the endpoint's queue pair numbers is.
     #[inline]
-    pub(crate) fn record_index(&self, number: u32) -> Option<usize> {
+    pub fn record_index(&self, number: u32) -> Option<usize> {
         let blocks = self.head.blocks.iter().map(|block| block.load(Ordering::Acquire));
         let place =
             blocks.take_while(|block| *block != 0).position(|block| block == number / BLOCK)?;
@@ -213,7 +258,7 @@ impl Inbox {
     }
 
     /// The record of the queue pair `number`, if it exists and its peer is `peer_qp`.
-    pub(crate) fn connected(&self, number: u32, peer_qp: u32) -> Option<(&Record, Connection)> {
+    pub fn connected(&self, number: u32, peer_qp: u32) -> Option<(&Record, Connection)> {
         let record = self.records().get(self.record_index(number)?)?;
         let connection = record.connection().filter(|connection| connection.peer_qp == peer_qp)?;
         (record.number.load(Ordering::Acquire) == number).then_some((record, connection))
@@ -221,18 +266,18 @@ impl Inbox {
 }
 
 /// Claims a free place among `owners`.
-pub(crate) fn claim(owners: &[AtomicU32], id: EndpointId) -> Option<usize> {
+pub fn claim(owners: &[AtomicU32], id: EndpointId) -> Option<usize> {
     owners.iter().position(|owner| {
         owner.load(Ordering::Relaxed) == 0
             && owner.compare_exchange(0, id.get(), Ordering::AcqRel, Ordering::Relaxed).is_ok()
     })
 }
 
-pub(crate) fn lane_ring(inbox: &Arc<Segment<Inbox>>, lane: usize) -> Ring {
+pub fn lane_ring(inbox: &Arc<Segment<Inbox>>, lane: usize) -> Ring {
     Ring::new(inbox.clone(), |inbox| (&inbox.lanes[lane].control, &inbox.lanes[lane].data))
 }
 
-pub(crate) fn dedicated_ring(inbox: &Arc<Segment<Inbox>>, slot: usize) -> Ring {
+pub fn dedicated_ring(inbox: &Arc<Segment<Inbox>>, slot: usize) -> Ring {
     Ring::new(inbox.clone(), |inbox| {
         (&inbox.head.dedicated_controls[slot], &inbox.dedicated[slot].0)
     })

@@ -5,37 +5,31 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use cordage_ring::Shared;
 use cordage_transport::frame::MASK_24;
 
-use super::EndpointId;
-use super::inbox::{COUNTS, Record};
-use super::names::Names;
+use crate::EndpointId;
+use crate::inbox::Counts;
+use crate::names::Names;
 
 /// Queue pair numbers are handed out in blocks of this many.
-pub(crate) const BLOCK: u32 = 1024;
+pub const BLOCK: u32 = 1024;
 const BLOCKS: usize = (MASK_24 / BLOCK) as usize + 1;
 
 #[repr(C)]
-pub(crate) struct Directory {
-    pub(crate) magic: AtomicU64,
+pub struct Directory {
+    pub magic: AtomicU64,
     last_endpoint: AtomicU32,
     last_block: AtomicU32,
-    /// The counts of queue pairs that no longer exist.
-    retired: [AtomicU64; COUNTS],
+    /// The counts of endpoints that have ended. A daemon keeps these to itself, by tenant.
+    pub retired: Counts,
     /// Each block's endpoint. The first and the last block hold special numbers and stay free.
     owners: [AtomicU32; BLOCKS],
-    pub(crate) names: Names,
+    pub names: Names,
 }
 
 // SAFETY: `repr(C)`, and atomics only.
 unsafe impl Shared for Directory {}
 
-impl std::fmt::Debug for Directory {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Directory")
-    }
-}
-
 impl Directory {
-    pub(crate) fn next_endpoint(&self) -> EndpointId {
+    pub fn next_endpoint(&self) -> EndpointId {
         loop {
             let next = self.last_endpoint.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
             if let Some(id) = EndpointId::new(next) {
@@ -46,13 +40,13 @@ impl Directory {
 
     /// The endpoint that has a queue pair number.
     #[inline]
-    pub(crate) fn owner(&self, number: u32) -> Option<EndpointId> {
+    pub fn owner(&self, number: u32) -> Option<EndpointId> {
         EndpointId::new(self.owners.get((number / BLOCK) as usize)?.load(Ordering::Acquire))
     }
 
     /// Claims the next free block. Taking them in rotation keeps a dead process's numbers unused for
     /// as long as possible.
-    pub(crate) fn claim_block(&self, id: EndpointId) -> Option<u32> {
+    pub fn claim_block(&self, id: EndpointId) -> Option<u32> {
         let next = |_| 1 + self.last_block.fetch_add(1, Ordering::Relaxed) % (BLOCKS as u32 - 2);
         (0..2 * BLOCKS).map(next).find(|block| {
             let owner = &self.owners[*block as usize];
@@ -60,22 +54,9 @@ impl Directory {
         })
     }
 
-    pub(crate) fn release_blocks(&self, id: EndpointId) {
+    pub fn release_blocks(&self, id: EndpointId) {
         for owner in self.owners.iter().filter(|owner| owner.load(Ordering::Relaxed) == id.get()) {
             let _ = owner.compare_exchange(id.get(), 0, Ordering::AcqRel, Ordering::Relaxed);
         }
-    }
-
-    /// Moves a record's counts to the fabric's totals.
-    pub(crate) fn retire(&self, record: &Record) {
-        for (total, count) in self.retired.iter().zip(&record.counts) {
-            if count.load(Ordering::Relaxed) != 0 {
-                total.fetch_add(count.swap(0, Ordering::Relaxed), Ordering::Relaxed);
-            }
-        }
-    }
-
-    pub(crate) fn retired(&self) -> &[AtomicU64; COUNTS] {
-        &self.retired
     }
 }

@@ -5,7 +5,9 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
-use super::EndpointId;
+use serde::{Deserialize, Serialize};
+
+use crate::EndpointId;
 
 const SLOTS: usize = 1 << 14;
 /// A slot's word is its holder, then a count of its uses, then this bit once the name is readable.
@@ -15,9 +17,9 @@ const USES: u64 = 0xffff_fffe;
 const ATTEMPTS: u32 = 8;
 
 /// The kinds of name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u32)]
-pub(crate) enum Space {
+pub enum Space {
     Group = 1,
     XrcDomain,
     /// A connection manager's port. Its number holds the port space and the port.
@@ -25,18 +27,18 @@ pub(crate) enum Space {
 }
 
 /// A name. Those of one space and number are found together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Name {
-    pub(crate) space: Space,
-    pub(crate) number: u32,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Name {
+    pub space: Space,
+    pub number: u32,
     /// Bits for the holder to give a meaning to.
-    pub(crate) flags: u16,
-    pub(crate) address: [u8; 16],
+    pub flags: u16,
+    pub address: [u8; 16],
 }
 
 impl Name {
     /// A name that is nothing but an address.
-    pub(crate) fn of_address(space: Space, address: [u8; 16]) -> Self {
+    pub fn of_address(space: Space, address: [u8; 16]) -> Self {
         let number =
             address.iter().fold(0u32, |hash, byte| hash.wrapping_mul(31) ^ u32::from(*byte));
         Self { space, number, flags: 0, address }
@@ -45,22 +47,22 @@ impl Name {
 
 /// A name that somebody holds.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Holding {
-    pub(crate) holder: EndpointId,
-    pub(crate) name: Name,
-    pub(crate) ticket: Ticket,
+pub struct Holding {
+    pub holder: EndpointId,
+    pub name: Name,
+    pub ticket: Ticket,
 }
 
 /// What withdraws a name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ticket {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Ticket {
     slot: usize,
     word: u64,
 }
 
 /// Why a name could not be published.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unclaimed {
+pub enum Unclaimed {
     Taken,
     Full,
 }
@@ -73,7 +75,7 @@ struct Slot {
 }
 
 #[repr(C)]
-pub(crate) struct Names {
+pub struct Names {
     /// For each group of home slots, the furthest that a name has ever been put from its home.
     reach: [AtomicU32; SLOTS / 16],
     slots: [Slot; SLOTS],
@@ -85,12 +87,14 @@ fn home(space: Space, number: u32) -> usize {
 }
 
 impl Names {
-    /// Publishes a name, unless `conflicts` is true of another of its space and number.
-    pub(crate) fn publish(
+    /// Publishes a name, unless `conflicts` is true of another of its space and number. The table is
+    /// changed through `insert` and `withdraw`, since a daemon's clients can only read it.
+    pub fn publish(
         &self,
-        holder: EndpointId,
-        name: &Name,
+        (holder, name): (EndpointId, &Name),
         conflicts: impl Fn(&Holding) -> bool,
+        insert: impl Fn() -> Result<Ticket, Unclaimed>,
+        withdraw: impl Fn(Ticket),
     ) -> Result<Ticket, Unclaimed> {
         let rival = |mine: Option<Ticket>| {
             self.find(name.space, name.number)
@@ -102,18 +106,19 @@ impl Names {
             if rival(None) {
                 break;
             }
-            let ticket = self.insert(holder, name).ok_or(Unclaimed::Full)?;
+            let ticket = insert()?;
             fence(Ordering::SeqCst);
             if !rival(Some(ticket)) {
                 return Ok(ticket);
             }
-            self.withdraw(ticket);
+            withdraw(ticket);
             (0..(holder.get() % 8 + 1) * (attempt + 1)).for_each(|_| std::thread::yield_now());
         }
         Err(Unclaimed::Taken)
     }
 
-    fn insert(&self, holder: EndpointId, name: &Name) -> Option<Ticket> {
+    /// Puts a name in the table, whatever else is there.
+    pub fn insert(&self, holder: EndpointId, name: &Name) -> Option<Ticket> {
         let home = home(name.space, name.number);
         (0..SLOTS).find_map(|step| {
             let index = (home + step) % SLOTS;
@@ -134,12 +139,12 @@ impl Names {
         })
     }
 
-    pub(crate) fn withdraw(&self, Ticket { slot, word }: Ticket) {
+    pub fn withdraw(&self, Ticket { slot, word }: Ticket) {
         let slot = &self.slots[slot].word;
         let _ = slot.compare_exchange(word, word & USES, Ordering::AcqRel, Ordering::Relaxed);
     }
 
-    pub(crate) fn withdraw_all(&self, holder: EndpointId) {
+    pub fn withdraw_all(&self, holder: EndpointId) {
         for (slot, entry) in self.slots.iter().enumerate() {
             let word = entry.word.load(Ordering::Relaxed);
             if word >> 32 == holder.get().into() {
@@ -149,7 +154,7 @@ impl Names {
     }
 
     /// The names of one space and number. A holder may have died since.
-    pub(crate) fn find(&self, space: Space, number: u32) -> impl Iterator<Item = Holding> {
+    pub fn find(&self, space: Space, number: u32) -> impl Iterator<Item = Holding> {
         let home = home(space, number);
         let reach = (self.reach[home / 16].load(Ordering::Acquire) as usize).min(SLOTS - 1);
         (home..=home + reach)
@@ -158,7 +163,7 @@ impl Names {
     }
 
     /// All the names of one space.
-    pub(crate) fn all(&self, space: Space) -> impl Iterator<Item = Holding> {
+    pub fn all(&self, space: Space) -> impl Iterator<Item = Holding> {
         (0..SLOTS).filter_map(move |index| self.read(index, space))
     }
 
@@ -181,7 +186,7 @@ impl Names {
     }
 
     /// The endpoints that hold exactly this name.
-    pub(crate) fn holders(&self, name: Name) -> impl Iterator<Item = EndpointId> {
+    pub fn holders(&self, name: Name) -> impl Iterator<Item = EndpointId> {
         self.find(name.space, name.number)
             .filter(move |held| held.name == name)
             .map(|held| held.holder)
@@ -199,6 +204,16 @@ mod tests {
         }
     }
 
+    fn publish(
+        names: &Names,
+        holder: u32,
+        name: &Name,
+        exclusive: bool,
+    ) -> Result<Ticket, Unclaimed> {
+        let insert = || names.insert(id(holder), name).ok_or(Unclaimed::Full);
+        names.publish((id(holder), name), |_| exclusive, insert, |ticket| names.withdraw(ticket))
+    }
+
     fn id(number: u32) -> EndpointId {
         EndpointId::new(number).unwrap()
     }
@@ -207,8 +222,9 @@ mod tests {
     fn rivals_never_hold_one_name_together() {
         let (names, holders, wins) = (table(), AtomicU32::new(0), AtomicU32::new(0));
         let name = Name::of_address(Space::Port, [1; 16]);
+        let names = &*names;
         let contend = &|me| {
-            for ticket in (0..20_000).filter_map(|_| names.publish(id(me), &name, |_| true).ok()) {
+            for ticket in (0..20_000).filter_map(|_| publish(names, me, &name, true).ok()) {
                 assert_eq!(holders.fetch_add(1, Ordering::SeqCst), 0);
                 wins.fetch_add(1, Ordering::Relaxed);
                 holders.fetch_sub(1, Ordering::SeqCst);
@@ -225,9 +241,9 @@ mod tests {
         let name =
             |n: usize| Name { space: Space::Port, number: n as u32, flags: 0, address: [0; 16] };
         let tickets: Vec<_> = (0..SLOTS).map(|n| names.insert(id(1), &name(n)).unwrap()).collect();
-        assert_eq!(names.publish(id(2), &name(SLOTS), |_| false), Err(Unclaimed::Full));
+        assert_eq!(publish(&names, 2, &name(SLOTS), false), Err(Unclaimed::Full));
         names.withdraw(tickets[7]);
-        names.publish(id(1), &name(SLOTS), |_| false).unwrap();
+        publish(&names, 1, &name(SLOTS), false).unwrap();
         names.withdraw(tickets[7]);
         assert_eq!(names.holders(name(SLOTS)).collect::<Vec<_>>(), [id(1)]);
         names.withdraw_all(id(1));

@@ -1,0 +1,246 @@
+//! Where a fabric lives: in the files of a directory, or in a daemon behind a socket there.
+
+mod embedded;
+mod managed;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cordage_link::calls::{Mode, Reply, Request, SOCKET, SYSTEM_FABRIC};
+use cordage_link::directory::Directory;
+use cordage_link::inbox::Inbox;
+use cordage_link::names::{Name, Ticket};
+use cordage_link::status::Snapshot;
+use cordage_link::{Door, EndpointId};
+use cordage_ring::{Bell, Lifeline, Segment, Watch};
+use cordage_transport::Refusal;
+use rustix::fs::{self, AtFlags, OFlags};
+
+use self::embedded::Folder;
+pub(crate) use self::managed::Daemon;
+use crate::error::{Error, Result};
+use crate::options::Options;
+
+enum Home {
+    Embedded(Folder),
+    Managed(Daemon),
+}
+
+/// A fabric, opened without joining it.
+pub struct Fabric {
+    path: PathBuf,
+    home: Home,
+    /// A daemon's is mapped read-only.
+    pub(crate) directory: Segment<Directory>,
+}
+
+crate::api::handle!(Fabric);
+
+/// What a new endpoint is given.
+pub(crate) struct Joined {
+    pub(crate) id: EndpointId,
+    pub(crate) mode: Mode,
+    /// Its own inbox, and what rings its own doorbell.
+    pub(crate) door: Door,
+    /// The doorbell's other end, if it is not the same descriptor.
+    pub(crate) bell: Option<Bell>,
+    /// Where it leaves frames for the daemon, in a lane for each destination.
+    pub(crate) outbox: Option<Door>,
+    pub(crate) lifeline: Option<Lifeline>,
+}
+
+/// What there is of another endpoint.
+pub(crate) enum Met {
+    Gone,
+    /// Its inbox can be written directly. Without a daemon, its lifeline tells of its end.
+    Neighbour(Door, Option<Watch>),
+    /// It is reached through the daemon.
+    Distant,
+}
+
+fn failure(path: &Path, error: impl Into<io::Error>) -> Error {
+    match error.into() {
+        error if error.kind() == io::ErrorKind::InvalidData => Error::Version(path.into()),
+        error if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => error.into(),
+        error => Error::Directory(path.into(), error),
+    }
+}
+
+fn check_owner(path: &Path, stat: &fs::Stat) -> Result<()> {
+    let mine = stat.st_uid == rustix::process::geteuid().as_raw();
+    if mine { Ok(()) } else { Err(Error::ForeignOwner(path.into(), stat.st_uid)) }
+}
+
+/// Opens the fabric directory, making it if need be.
+fn open_folder(options: &Options) -> Result<(PathBuf, OwnedFd)> {
+    let system = Path::new(SYSTEM_FABRIC);
+    let chosen =
+        options.fabric.clone().or_else(|| system.join(SOCKET).exists().then(|| system.into()));
+    let private = chosen.is_none();
+    let path = chosen.unwrap_or_else(|| {
+        format!("/dev/shm/cordage-{}", rustix::process::geteuid().as_raw()).into()
+    });
+    std::fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&path)
+        .map_err(|e| failure(&path, e))?;
+    // Anybody can plant a link, or a daemon, under the private name.
+    let follow = if private { OFlags::NOFOLLOW } else { OFlags::empty() };
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC | follow;
+    let folder = fs::open(&path, flags, fs::Mode::empty()).map_err(|e| failure(&path, e))?;
+    if private {
+        check_owner(&path, &fs::fstat(&folder)?)?;
+    }
+    Ok((path, folder))
+}
+
+impl Fabric {
+    /// Opens the fabric. An embedded one is made if need be, and cleared of what dead processes left.
+    pub fn open(options: &Options) -> Result<Self> {
+        let (path, folder) = open_folder(options)?;
+        if fs::statat(&folder, SOCKET, AtFlags::empty()).is_ok() {
+            let (daemon, directory) = Daemon::connect(&path, folder.as_fd())?;
+            return Ok(Self { path, home: Home::Managed(daemon), directory });
+        }
+        let (folder, directory) = Folder::open(&path, folder)?;
+        folder.sweep(&directory)?;
+        Ok(Self { path, home: Home::Embedded(folder), directory })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether a daemon serves it.
+    pub fn is_managed(&self) -> bool {
+        self.daemon().is_some()
+    }
+
+    /// Checks that a process could join now with these options, and returns the mode that it would get.
+    pub fn check(&self, options: &Options) -> Result<Mode> {
+        match &self.home {
+            Home::Embedded(folder) => {
+                let Joined { id, door, mode, lifeline: _held, .. } = self.join(options)?;
+                let room = folder.reserve(id, &door.inbox, &door.inbox.lanes[..4]);
+                self.remove(id);
+                room.map(|()| mode)
+            }
+            Home::Managed(daemon) => daemon.check(options),
+        }
+    }
+
+    /// The bytes that are free for its rings, and the bytes in all. Both are zero if there is no limit.
+    pub fn space(&self) -> Result<(u64, u64)> {
+        self.folder().map_or(Ok((0, 0)), Folder::space)
+    }
+
+    /// Reads the endpoints and the totals. A daemon shows a tenant only its own.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        match &self.home {
+            Home::Embedded(folder) => folder.snapshot(&self.directory),
+            Home::Managed(daemon) => match daemon.call(&Request::Status)?.0 {
+                Reply::Status(snapshot) => Ok(snapshot),
+                _ => Err(Error::Version(self.path.clone())),
+            },
+        }
+    }
+
+    pub(crate) fn daemon(&self) -> Option<&Daemon> {
+        match &self.home {
+            Home::Managed(daemon) => Some(daemon),
+            Home::Embedded(_) => None,
+        }
+    }
+
+    fn folder(&self) -> Option<&Folder> {
+        match &self.home {
+            Home::Embedded(folder) => Some(folder),
+            Home::Managed(_) => None,
+        }
+    }
+
+    /// The descriptor that hangs up when the daemon ends.
+    pub(crate) fn daemon_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.daemon().map(AsFd::as_fd)
+    }
+
+    pub(crate) fn join(&self, options: &Options) -> Result<Joined> {
+        match (&self.home, options.mode) {
+            (Home::Managed(daemon), _) => daemon.join(options),
+            (Home::Embedded(folder), None | Some(Mode::Direct)) => folder.join(&self.directory),
+            (Home::Embedded(_), Some(mode)) => {
+                let why = format!(
+                    "mode {mode} needs a daemon, and none serves {:?}; start `cordage daemon` there",
+                    self.path
+                );
+                Err(Error::Daemon(libc::EOPNOTSUPP, why))
+            }
+        }
+    }
+
+    pub(crate) fn meet(&self, id: EndpointId) -> Result<Met> {
+        match &self.home {
+            Home::Embedded(folder) => folder.meet(id),
+            Home::Managed(daemon) => daemon.meet(id),
+        }
+    }
+
+    /// Whether an endpoint is running. One that cannot be looked at counts as running.
+    pub(crate) fn is_alive(&self, id: EndpointId) -> bool {
+        match &self.home {
+            Home::Embedded(folder) => folder.is_alive(id),
+            Home::Managed(daemon) => {
+                matches!(daemon.call(&Request::IsAlive(id)), Ok((Reply::Done, _)))
+            }
+        }
+    }
+
+    /// Removes all trace of an endpoint that has ended. A daemon does that by itself.
+    pub(crate) fn remove(&self, id: EndpointId) {
+        if let Some(folder) = self.folder() {
+            folder.remove(&self.directory, id);
+        }
+    }
+
+    /// Gives memory to a part of an endpoint's inbox. A daemon's inboxes are in no file system to fill.
+    pub(crate) fn reserve<P: ?Sized>(
+        &self,
+        id: EndpointId,
+        inbox: &Arc<Segment<Inbox>>,
+        part: &P,
+    ) -> Result<()> {
+        self.folder().map_or(Ok(()), |folder| folder.reserve(id, inbox, part))
+    }
+
+    pub(crate) fn claim_block(&self, id: EndpointId) -> Result<u32> {
+        let block =
+            match self.daemon().map(|daemon| daemon.call(&Request::ClaimBlock)).transpose()? {
+                None => self.directory.claim_block(id),
+                Some((Reply::Block(block), _)) => Some(block),
+                Some(_) => None,
+            };
+        Ok(block.ok_or(Refusal::Full("the fabric's queue pair numbers"))?)
+    }
+
+    /// Puts a name in the table, whatever else is there. The error says whether it is another tenant's.
+    pub(crate) fn insert_name(&self, id: EndpointId, name: &Name) -> Result<Ticket, bool> {
+        match self.daemon().map(|daemon| daemon.call(&Request::InsertName(*name))) {
+            None => self.directory.names.insert(id, name).ok_or(false),
+            Some(Ok((Reply::Ticket(ticket), _))) => Ok(ticket),
+            Some(refused) => Err(refused.is_err_and(|error| error.errno() == libc::EADDRINUSE)),
+        }
+    }
+
+    pub(crate) fn withdraw_name(&self, ticket: Ticket) {
+        match self.daemon() {
+            None => self.directory.names.withdraw(ticket),
+            // If the daemon has gone, so have its names.
+            Some(daemon) => _ = daemon.call(&Request::WithdrawName(ticket)),
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! What is asked of the daemon, and what it answers. The daemon never speaks first: it sets a flag in
+//! the inbox and rings, and the endpoint asks for the news.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::EndpointId;
+use crate::names::{Name, Ticket};
+use crate::status::Snapshot;
+
+/// The daemon's socket in a fabric directory. Where it exists, the fabric is a managed one.
+pub const SOCKET: &str = "daemon.sock";
+/// The fabric directory of a daemon that root has started.
+pub const SYSTEM_FABRIC: &str = "/run/cordage";
+
+/// How a process's frames leave it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Mode {
+    /// It writes its peers' rings itself. Nothing is enforced.
+    Direct,
+    /// A BPF program applies policy and copies, on the sender's core.
+    Gate,
+    /// The daemon applies policy and copies.
+    Relay,
+}
+
+impl Mode {
+    /// `direct`, `gate` or `relay`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Gate => "gate",
+            Self::Relay => "relay",
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Mode {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let named = |mode: &Self| mode.name().eq_ignore_ascii_case(text.trim());
+        [Self::Direct, Self::Gate, Self::Relay]
+            .into_iter()
+            .find(named)
+            .ok_or("the modes are direct, gate and relay")
+    }
+}
+
+/// What a process asks to join with.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wish {
+    /// `None` for the fastest.
+    pub mode: Option<Mode>,
+    /// Why the process cannot call a gate, if it cannot.
+    pub no_gate: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Quota {
+    QueuePairs,
+    RegisteredBytes,
+}
+
+/// Whom an operator's command is for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Subject {
+    Tenant(String),
+    /// A process, by its id in the daemon's PID namespace.
+    Process(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    Suspend,
+    Resume,
+    CutOff,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// [`Reply::Done`], with the directory.
+    Directory,
+    /// [`Reply::Status`].
+    Status,
+    /// What [`Request::Join`] would answer, without joining and without descriptors.
+    Check(Wish),
+    /// [`Reply::Joined`], with the inbox, the outbox, the two ends of the endpoint's doorbell and the
+    /// daemon's doorbell. The endpoint lasts as long as the connection.
+    Join(Wish),
+
+    /// [`Reply::Gone`], or else [`Reply::Done`] and news of its end in due course. If it may be
+    /// written to directly, its inbox and its doorbell come too.
+    Meet(EndpointId),
+    /// [`Reply::Done`] or [`Reply::Gone`].
+    IsAlive(EndpointId),
+    /// [`Reply::News`].
+    News,
+    /// [`Reply::Block`].
+    ClaimBlock,
+    /// [`Reply::Ticket`].
+    InsertName(Name),
+    WithdrawName(Ticket),
+    /// Whether the use that the inboxes now show is within the tenant's quota.
+    CheckQuota(Quota),
+    /// Makes room for large frames to that endpoint: [`Reply::Done`] for the relay, and with a gate's
+    /// program and staging ring for a gate.
+    Promote(EndpointId),
+    /// The ring and doorbell of the gate that a marker from that endpoint has announced.
+    TakeGate(EndpointId),
+    /// [`Reply::Held`]: whether frames to or from that endpoint are waiting somewhere, and not lost.
+    IsHeld(EndpointId),
+    /// Rings that endpoint's doorbell. The one request without a reply.
+    Nudge(EndpointId),
+    /// Lets the other processes of this user and tenant map the inbox, for its XRC targets.
+    ShareInbox,
+    /// [`Reply::Done`], with an inbox that has been shared.
+    MapInbox(EndpointId),
+
+    /// For operators, like those below: [`Reply::Text`], the policy in force.
+    ShowPolicy {
+        json: bool,
+    },
+    /// Reads the config file again. [`Reply::Text`].
+    Reload,
+    /// [`Reply::Text`].
+    Command(Command, Subject),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Gone,
+    /// An error number, and a sentence.
+    Refused(i32, String),
+    Joined {
+        id: EndpointId,
+        mode: Mode,
+    },
+    /// The endpoints that have ended, whose frames have all been delivered, and whether writing to
+    /// peers directly is still allowed.
+    News {
+        ended: Vec<EndpointId>,
+        direct: bool,
+    },
+    Block(u32),
+    Ticket(Ticket),
+    Held(bool),
+    Status(Snapshot),
+    Text(String),
+}

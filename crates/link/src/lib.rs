@@ -1,0 +1,51 @@
+//! What endpoints and the daemon have in common: the shared layouts, the links that run through them,
+//! and the calls between the two.
+//!
+//! A link is an ordered pipe of frames that knows nothing of verbs. Each direction starts as a lane in
+//! an inbox. A busy sender moves to a dedicated ring there, or to a gate, by markers that the receiver
+//! reaches before it changes rings.
+#![allow(
+    missing_docs,
+    reason = "the insides of two other crates, documented where a name is not enough"
+)]
+
+pub mod bitmap;
+pub mod calls;
+pub mod clock;
+pub mod directory;
+mod door;
+pub mod inbound;
+pub mod inbox;
+pub mod names;
+pub mod outbound;
+pub mod record;
+pub mod socket;
+pub mod status;
+
+use std::num::NonZeroU32;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::door::Door;
+
+/// The first word of each shared segment: "cordage", and the version of this crate's layouts.
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cordage\x01");
+/// The local identifier of a fabric's one host.
+pub const LID: u16 = 1;
+
+/// An endpoint's number on its fabric. It is not used again for four thousand million attachments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct EndpointId(NonZeroU32);
+
+impl EndpointId {
+    /// From a shared word, in which zero means nobody.
+    #[inline]
+    pub fn new(word: u32) -> Option<Self> {
+        NonZeroU32::new(word).map(Self)
+    }
+
+    #[inline]
+    pub fn get(self) -> u32 {
+        self.0.get()
+    }
+}
