@@ -146,6 +146,14 @@ impl<T: Deref<Target = Tables>> Governor<T> {
         Ok(())
     }
 
+    /// The name of the tenant that a client belongs to, or would.
+    pub fn tenant_name(&self, identity: &Identity) -> Option<String> {
+        home(&self.config, identity).map(|home| match home {
+            Home::Named(tenant) => tenant.name.clone(),
+            Home::Implicit(name) => name,
+        })
+    }
+
     /// The index of a client's tenant, which is made if it is an implicit one.
     pub(super) fn identify(&mut self, now: u64, identity: &Identity) -> Result<usize, Refusal> {
         let home = home(&self.config, identity).ok_or(Refusal::Stranger)?;

@@ -1,0 +1,164 @@
+//! The relay: passes over the outboxes of the members that have lately had something to send.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering;
+
+use cordage_link::EndpointId;
+use cordage_link::bitmap::Bitmap;
+
+use crate::MILLISECOND;
+use crate::fabric::Fabric;
+use crate::member::Member;
+use crate::route::{Rest, Route};
+
+/// A member that has sent nothing for this long is left to ring.
+const COOL_AFTER: u64 = MILLISECOND;
+/// The gates that are kept for a member that does not fetch them.
+const MAX_UNFETCHED: usize = 32;
+
+impl Member {
+    fn marks(&self) -> &Bitmap {
+        &self.outbox.inbox.head.marks
+    }
+
+    fn rests(&self) -> impl Iterator<Item = Rest> {
+        self.busy.iter().filter_map(|to| self.routes.get(to)).map(|route| route.rest)
+    }
+
+    /// Whether everything in its outbox has been forwarded.
+    fn is_idle(&self) -> bool {
+        self.marks().is_empty() && self.rests().all(|rest| rest == Rest::Empty)
+    }
+}
+
+impl Fabric {
+    /// Starts watching a member's outbox, after it has rung.
+    pub(crate) fn wake(&mut self, now: u64, id: EndpointId) {
+        let Some(member) = self.members.get(&id) else { return };
+        member.outbox.inbox.head.attention.attend();
+        if member.warm.is_none() {
+            let place = if self.is_urgent(member) { 0 } else { self.warm.len() };
+            self.warm.insert(place, id);
+        }
+        self.members.entry(id).and_modify(|member| member.warm = Some(now));
+    }
+
+    /// Gives each warm member a turn. Returns whether anything was forwarded.
+    pub(crate) fn relay(&mut self, now: u64) -> bool {
+        let (mut moved, mut index) = (false, 0);
+        while let Some(&id) = self.warm.get(index) {
+            moved |= self.serve(now, id);
+            let stale = |member: &Member| {
+                member.leaving.is_some() || member.warm.is_some_and(|last| now > last + COOL_AFTER)
+            };
+            match self.members.get(&id).is_none_or(stale) && self.cool(now, id) {
+                true => _ = self.warm.remove(index),
+                false => index += 1,
+            }
+        }
+        moved
+    }
+
+    /// Stops watching a member, and removes it if it has left, unless it still has frames waiting.
+    fn cool(&mut self, now: u64, id: EndpointId) -> bool {
+        let Some(member) = self.members.get(&id) else { return true };
+        if let Some(deadline) = member.leaving {
+            let over = member.is_idle() || now >= deadline;
+            if over {
+                self.remove(now, id);
+            }
+            return over;
+        }
+        if !member.is_idle() {
+            return false;
+        }
+        member.outbox.inbox.head.attention.nap();
+        if self.serve(now, id) || !self.members[&id].is_idle() {
+            self.wake(now, id);
+            return false;
+        }
+        self.members.entry(id).and_modify(|member| member.warm = None);
+        true
+    }
+
+    /// Asks every member to ring, and looks once more. Returns when to look again at the latest.
+    pub(crate) fn prepare_to_sleep(&mut self, now: u64) -> Option<u64> {
+        let warm = self.warm.iter().filter_map(|id| self.members.get(id));
+        warm.for_each(|member| member.outbox.inbox.head.attention.nap());
+        let warm = self.warm.clone();
+        if warm.into_iter().fold(false, |moved, id| self.serve(now, id) | moved) {
+            return Some(now);
+        }
+        let warm = self.warm.iter().filter_map(|id| self.members.get(id));
+        let times = warm.flat_map(|member| {
+            let rests = member.rests().filter_map(|rest| match rest {
+                Rest::Throttled(until) => Some(until),
+                Rest::Unfinished => Some(now),
+                Rest::Empty | Rest::Full => None,
+            });
+            rests
+                .chain(member.leaving.map(|deadline| if member.is_idle() { now } else { deadline }))
+        });
+        times.min()
+    }
+
+    fn serve(&mut self, now: u64, id: EndpointId) -> bool {
+        if self.members.get(&id).is_some_and(|member| !member.marks().is_empty()) {
+            let outbox = self.members[&id].outbox.inbox.clone();
+            outbox.head.marks.take(|lane| {
+                if let Some(to) =
+                    EndpointId::new(outbox.head.lane_owners[lane].load(Ordering::Acquire))
+                {
+                    self.note_mark(id, lane, to);
+                }
+            });
+        }
+        let Some(member) = self.members.get_mut(&id) else { return false };
+        let (mut moved, mut gated) = (false, Vec::new());
+        let Member { busy, routes, outbox, door, .. } = member;
+        busy.retain(|to| {
+            routes.get_mut(to).is_some_and(|route| {
+                let visit = route.visit(&self.authority, now, outbox, door);
+                moved |= visit.moved;
+                gated.extend(visit.gated.then_some(*to));
+                route.is_busy()
+            })
+        });
+        if moved {
+            member.warm = Some(now);
+        }
+        gated.into_iter().for_each(|to| self.hand_over_gate(id, to));
+        moved
+    }
+
+    /// A sender has one lane for each destination. Any other that it marks is ignored.
+    fn note_mark(&mut self, id: EndpointId, lane: usize, to: EndpointId) {
+        let known = self.members.get(&id).is_some_and(|member| member.routes.contains_key(&to));
+        let target = self
+            .members
+            .get(&to)
+            .filter(|_| !known)
+            .map(|target| (target.seat, target.door.clone()));
+        let Some(member) = self.members.get_mut(&id) else { return };
+        if let Some((seat, door)) = target {
+            member
+                .routes
+                .insert(to, Route::new(&member.outbox, lane, (id, to), member.seat.to(seat), door));
+        }
+        if member.routes.get(&to).is_some_and(|route| route.lane == lane) {
+            member.keep_busy(to);
+        }
+    }
+
+    #[cold]
+    fn hand_over_gate(&mut self, from: EndpointId, to: EndpointId) {
+        let route = self.members.get_mut(&from).and_then(|member| member.routes.get_mut(&to));
+        let Some(gate) = route.and_then(Route::announce_gate) else { return };
+        let fds = gate.receiver_fds().iter().map(BorrowedFd::try_clone_to_owned).collect();
+        if let (Some(target), Ok(fds)) = (self.members.get_mut(&to), fds)
+            && target.gates_in.len() < MAX_UNFETCHED
+        {
+            target.gates_in.push_back((from, fds));
+        }
+    }
+}
