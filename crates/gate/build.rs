@@ -9,6 +9,7 @@ fn main() {
     println!("cargo::rerun-if-env-changed=CLANG");
     if env::var_os("CARGO_FEATURE_GATE").is_some() {
         compile("gate");
+        compile("steps");
     }
 }
 

@@ -60,7 +60,7 @@ impl Loader {
         &self.tables.0
     }
 
-    /// Loads a program for one direction between two endpoints. It takes a few milliseconds.
+    /// Loads a program for one direction between two endpoints. It takes about ten milliseconds.
     pub fn link(&self, crossing: Crossing, source_lid: u16) -> io::Result<Link> {
         loop {
             let code = self.edition().code.clone();

@@ -1,9 +1,10 @@
 //! The suites, one a file.
 
+mod gate_steps;
 mod mpi;
 mod verbs;
 
 use crate::Suite;
 
 /// Every suite.
-pub static SUITES: &[Suite] = &[verbs::SUITE, mpi::SUITE];
+pub static SUITES: &[Suite] = &[verbs::SUITE, mpi::SUITE, gate_steps::SUITE];
