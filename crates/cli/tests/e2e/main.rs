@@ -5,6 +5,7 @@
 mod cm;
 mod commands;
 mod differential;
+mod ecosystem;
 mod ibverbs_utils;
 mod install;
 mod perftest;
