@@ -23,7 +23,7 @@ TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-de
 
 build:
 	@scripts/install-packages $(BUILD_PACKAGES)
-	@$(CARGO) build --locked --release -p cordage -p cordage-gate --features gate
+	@$(CARGO) build --locked --release -p cordage --features gate
 
 demo: build
 	@scripts/install-packages $(DEMO_PACKAGES)

@@ -1,6 +1,8 @@
 //! The `cordage` command.
 
+mod daemon;
 mod doctor;
+mod policy;
 mod run;
 mod status;
 
@@ -27,13 +29,17 @@ enum Command {
     Status(status::Options),
     /// Check what this machine allows, and run a quick self-test
     Doctor(doctor::Options),
+    /// Serve a managed fabric, with tenants and a policy
+    Daemon(daemon::Options),
+    /// Check, show or reload the policy, and suspend or cut off tenants
+    Policy(policy::Options),
 }
 
 /// The option that every subcommand shares.
 #[derive(Args)]
 struct FabricOption {
     /// The fabric's directory; programs reach each other when they share one
-    /// [default: $CORDAGE_FABRIC, or /dev/shm/cordage-UID]
+    /// [default: $CORDAGE_FABRIC, or /run/cordage if a daemon serves it, or /dev/shm/cordage-UID]
     #[arg(long, value_name = "DIR")]
     fabric: Option<PathBuf>,
 }
@@ -56,6 +62,8 @@ fn main() -> ExitCode {
         }
         Command::Status(options) => (status::status(options), 1),
         Command::Doctor(options) => (doctor::doctor(options), 1),
+        Command::Daemon(options) => (daemon::daemon(options), 1),
+        Command::Policy(options) => (policy::policy(options), 1),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen enough.

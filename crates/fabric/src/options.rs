@@ -1,9 +1,9 @@
 //! How a process attaches to a fabric.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use cordage_link::calls::Mode;
+use cordage_link::calls::{Mode, SOCKET, SYSTEM_FABRIC};
 
 use crate::error::{Error, Result};
 
@@ -43,6 +43,16 @@ impl Options {
         let mode =
             mode.map_err(|_| Error::invalid("CORDAGE_MODE must be direct, gate or relay"))?;
         Ok(Self { fabric, mode, shortcuts })
+    }
+
+    /// The fabric directory that these options lead to now.
+    pub fn directory(&self) -> PathBuf {
+        let system = Path::new(SYSTEM_FABRIC);
+        match &self.fabric {
+            Some(chosen) => chosen.clone(),
+            None if system.join(SOCKET).exists() => system.into(),
+            None => format!("/dev/shm/cordage-{}", rustix::process::geteuid().as_raw()).into(),
+        }
     }
 
     /// The defaults, on the fabric in `directory`.

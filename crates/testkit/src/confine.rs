@@ -11,7 +11,7 @@ use std::sync::Arc;
 use crate::is_root;
 
 /// The user and group `nobody`.
-pub(crate) const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 
 /// The restrictions that a process takes on before it executes its program.
 #[derive(Clone, Default)]

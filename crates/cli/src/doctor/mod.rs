@@ -8,7 +8,7 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use cordage_abi::view::DEVICE;
-use cordage_fabric::Fabric;
+use cordage_fabric::{Fabric, Mode};
 
 use crate::FabricOption;
 use crate::run::system_library;
@@ -54,16 +54,21 @@ pub fn doctor(options: Options) -> Result<()> {
     report("libibverbs", Ok(library()))?;
     report("real devices", Ok(real_devices()))?;
     report("processors", processors())?;
-    match Fabric::open(&settings).and_then(|fabric| fabric.check(&settings).map(|_| fabric)) {
+    match Fabric::open(&settings)
+        .and_then(|fabric| fabric.check(&settings).map(|mode| (fabric, mode)))
+    {
         Err(error) => report("fabric", Err(error.into()))?,
-        Ok(fabric) => {
+        Ok((fabric, mode)) => {
             report("fabric", room(&fabric))?;
+            report("mode", Ok(chosen_mode(&fabric, &settings, mode)))?;
             match self_test::run(&fabric, &settings) {
                 Err(error) => report("self-test", Err(error))?,
                 Ok(used_shortcut) => {
                     let passed = "two processes did a SEND, a WRITE, a READ and an atomic add";
                     report("self-test", Ok(Good(passed.to_owned())))?;
-                    report("shortcut", Ok(shortcut(settings.shortcuts, used_shortcut)))?;
+                    if mode == Mode::Direct {
+                        report("shortcut", Ok(shortcut(settings.shortcuts, used_shortcut)))?;
+                    }
                 }
             }
         }
@@ -98,8 +103,12 @@ fn processors() -> Result<Finding> {
 }
 
 fn room(fabric: &Fabric) -> Result<Finding> {
+    if fabric.is_managed() {
+        return Ok(Good(format!("{:?}, managed by a daemon", fabric.path())));
+    }
     let (free, total) = fabric.space()?;
-    let text = format!("{:?}, {} free of {}", fabric.path(), size(free), size(total));
+    let text =
+        format!("{:?}, without a daemon, {} free of {}", fabric.path(), size(free), size(total));
     Ok(if rustix::fs::statfs(fabric.path())?.f_type != libc::TMPFS_MAGIC {
         Note(format!("{text}; it is not on tmpfs, so traffic may be written to disk"))
     } else if free < AMPLE_SPACE {
@@ -107,6 +116,17 @@ fn room(fabric: &Fabric) -> Result<Finding> {
     } else {
         Good(text)
     })
+}
+
+fn chosen_mode(fabric: &Fabric, settings: &cordage_fabric::Options, mode: Mode) -> Finding {
+    if mode != Mode::Relay || settings.mode.is_some() {
+        return Good(mode.to_string());
+    }
+    let mut faster = settings.clone();
+    faster.mode = Some(Mode::Gate);
+    fabric
+        .check(&faster)
+        .map_or_else(|why| Note(format!("{mode}; {why}")), |_| Good(mode.to_string()))
 }
 
 fn shortcut(wanted: bool, used: bool) -> Finding {

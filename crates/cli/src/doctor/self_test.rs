@@ -1,5 +1,6 @@
 //! The self-test. This process is a target that makes no calls, and a child under `cordage run`
-//! is the initiator. They use a fabric of their own inside the user's, which counts none of it.
+//! is the initiator. They use a fabric of their own inside the user's, which counts none of it, or
+//! else the managed fabric itself, so as to test its daemon.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
@@ -12,6 +13,7 @@ use cordage_fabric::{
     Access, CompletionQueue, CompletionQueueOptions, Device, Fabric, Operation, Options, Port,
     QueuePair, QueuePairOptions, Region, Remote, SendRequest, Service, Status,
 };
+use tempfile::TempDir;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -64,15 +66,20 @@ fn pattern() -> Vec<u8> {
 
 /// Runs the test, and says whether the shortcut was used.
 pub fn run(within: &Fabric, settings: &Options) -> Result<bool> {
-    let directory = tempfile::tempdir_in(within.path())?;
+    let private =
+        (!within.is_managed()).then(|| tempfile::tempdir_in(within.path())).transpose()?;
+    let directory = private.as_ref().map_or(within.path(), TempDir::path);
     let mut settings = settings.clone();
-    settings.fabric = Some(directory.path().to_owned());
+    settings.fabric = Some(directory.to_owned());
+    let fabric = Fabric::open(&settings)?;
+    let shortcuts = || fabric.snapshot().map(|snapshot| snapshot.totals.shortcut_operations);
+    let before = shortcuts()?;
     let target = Side::new(&settings)?;
     let Remote { addr, key } = target.memory.remote(0);
 
     let cordage = std::env::current_exe()?;
     let mut child = Command::new(&cordage)
-        .args(["run".as_ref(), "--fabric".as_ref(), directory.path(), &cordage])
+        .args(["run".as_ref(), "--fabric".as_ref(), directory, &cordage])
         .args(["doctor", "--initiate"])
         .args([target.pair.number().to_string(), addr.to_string(), key.to_string()])
         .stdin(Stdio::piped())
@@ -98,7 +105,7 @@ pub fn run(within: &Fabric, settings: &Options) -> Result<bool> {
     ensure!(target.holds(0, &pattern()), "the WRITE left other data");
     ensure!(target.holds(COUNTER, &ADDEND.to_ne_bytes()), "the atomic add left another sum");
     ensure!(target.holds(MAILBOX, &pattern()[..8]), "the SEND delivered other data");
-    Ok(Fabric::open(&settings)?.snapshot()?.totals.shortcut_operations > 0)
+    Ok(shortcuts()? > before)
 }
 
 /// The child's part.

@@ -17,7 +17,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use cordage_abi::symbols::STOCK_LIBRARY;
-use cordage_fabric::Fabric;
+use cordage_fabric::{Fabric, Mode};
 
 use self::cache::{Cache, Tree};
 use self::program::{Program, Refusal};
@@ -35,6 +35,11 @@ pub struct Options {
     #[command(flatten)]
     fabric: FabricOption,
 
+    /// How frames leave the program: direct, gate or relay. The last two need a daemon
+    /// [default: $CORDAGE_MODE, or the fastest that is allowed]
+    #[arg(long)]
+    mode: Option<Mode>,
+
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -47,10 +52,12 @@ pub fn run(options: Options) -> Result<Infallible> {
     let mut command = Command::new(program.path());
     command.arg0(name).args(arguments);
     // A verb can only return an error number, so this is the place to say what is wrong.
-    let settings = options.fabric.options()?;
+    let mut settings = options.fabric.options()?;
+    settings.mode = options.mode.or(settings.mode);
     let fabric = Fabric::open(&settings)?;
     fabric.check(&settings)?;
     command.env("CORDAGE_FABRIC", fabric.path());
+    command.envs(settings.mode.map(|mode| ("CORDAGE_MODE", mode.name())));
     inject(&mut command, &program, arguments)?;
     sigpipe::inherit(&mut command);
     Err(Refusal::from_exec(name, &command.exec()).into())

@@ -24,7 +24,7 @@ pub struct Options {
 
 pub fn status(options: Options) -> Result<()> {
     let fabric = Fabric::open(&options.fabric.options()?)?;
-    let report = Report::new(fabric.path(), fabric.snapshot()?, &fabric.listeners());
+    let report = Report::new(&fabric, fabric.snapshot()?);
     let text =
         if options.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
     Ok(io::stdout().write_all(text.as_bytes())?)

@@ -1,11 +1,10 @@
 //! The report, whose fields are those of the JSON in `docs/cli.md`.
 
 use std::net::IpAddr;
-use std::path::Path;
 
 use cordage_fabric::connection::{Listening, Space};
-use cordage_fabric::status::{self, EndpointStatus, QueuePairStatus, Snapshot};
-use cordage_fabric::{Service, State};
+use cordage_fabric::status::{self, EndpointStatus, QueuePairStatus, Snapshot, TenantStatus};
+use cordage_fabric::{Fabric, Service, State};
 use serde::Serialize;
 
 /// Raised when a field changes its meaning or goes. New fields do not raise it.
@@ -15,7 +14,9 @@ const VERSION: u32 = 1;
 pub struct Report {
     pub version: u32,
     pub fabric: String,
+    pub managed: bool,
     pub processes: Vec<Process>,
+    pub tenants: Vec<Tenant>,
     #[serde(with = "Traffic")]
     pub totals: status::Traffic,
 }
@@ -25,6 +26,10 @@ pub struct Process {
     pub endpoint: u32,
     pub pid: u32,
     pub name: String,
+    pub mode: &'static str,
+    pub tenant: Option<String>,
+    pub suspended: bool,
+    pub registered_bytes: u64,
     pub queue_pairs: Vec<QueuePair>,
     pub links: Vec<Link>,
     pub listeners: Vec<Listener>,
@@ -54,6 +59,27 @@ pub struct Peer {
 pub struct Link {
     pub from: u32,
     pub dedicated: bool,
+    pub gate: bool,
+}
+
+#[derive(Serialize)]
+pub struct Tenant {
+    pub name: String,
+    pub state: &'static str,
+    #[serde(with = "Traffic")]
+    pub traffic: status::Traffic,
+    #[serde(with = "Account")]
+    pub account: status::Account,
+}
+
+#[derive(Serialize)]
+#[serde(remote = "status::Account")]
+struct Account {
+    messages: u64,
+    bytes: u64,
+    throttled: u64,
+    denied: u64,
+    forged: u64,
 }
 
 #[derive(Serialize)]
@@ -77,19 +103,24 @@ struct Traffic {
 }
 
 impl Report {
-    pub fn new(fabric: &Path, snapshot: Snapshot, listeners: &[Listening]) -> Self {
+    pub fn new(fabric: &Fabric, snapshot: Snapshot) -> Self {
+        let listeners = fabric.listeners();
         let all = &snapshot.endpoints;
         let process = |endpoint: &EndpointStatus| Process {
             endpoint: endpoint.id,
             pid: endpoint.pid,
             name: endpoint.name.clone(),
+            mode: endpoint.mode.name(),
+            tenant: endpoint.tenant.clone(),
+            suspended: endpoint.suspended,
+            registered_bytes: endpoint.registered_bytes,
             queue_pairs: endpoint
                 .queue_pairs
                 .iter()
                 .map(|pair| QueuePair::new(pair, all))
                 .collect(),
             links: (endpoint.links.iter())
-                .map(|link| Link { from: link.from, dedicated: link.dedicated })
+                .map(|link| Link { from: link.from, dedicated: link.dedicated, gate: link.gate })
                 .collect(),
             listeners: (listeners.iter())
                 .filter(|listener| listener.endpoint == endpoint.id)
@@ -99,10 +130,23 @@ impl Report {
         };
         Self {
             version: VERSION,
-            fabric: fabric.to_string_lossy().into_owned(),
+            fabric: fabric.path().to_string_lossy().into_owned(),
+            managed: fabric.is_managed(),
+            tenants: snapshot.tenants.iter().map(Tenant::new).collect(),
             processes: all.iter().map(process).collect(),
             totals: snapshot.totals,
         }
+    }
+}
+
+impl Tenant {
+    fn new(tenant: &TenantStatus) -> Self {
+        let state = match (tenant.cut_off, tenant.suspended) {
+            (true, _) => "cut off",
+            (_, true) => "suspended",
+            _ => "running",
+        };
+        Self { name: tenant.name.clone(), state, traffic: tenant.traffic, account: tenant.account }
     }
 }
 

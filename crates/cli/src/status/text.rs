@@ -2,17 +2,20 @@
 
 use std::fmt;
 
-use super::report::{Listener, QueuePair, Report};
+use super::report::{Listener, Process, QueuePair, Report, Tenant};
 
 const HEADINGS: [&str; 9] =
     ["QP", "TYPE", "STATE", "PEER", "SENT", "RECEIVED", "RETRIES", "RNR", "DROPS"];
+const TENANT_HEADINGS: [&str; 7] =
+    ["TENANT", "STATE", "SENT", "ACCOUNTED", "THROTTLED", "DENIED", "FORGED"];
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (totals, processes) = (&self.totals, self.processes.len());
         let plural = if processes == 1 { "" } else { "es" };
+        let kind = if self.managed { "Managed fabric" } else { "Fabric" };
         // Names are escaped, so that none can send commands to the terminal.
-        writeln!(f, "Fabric {}: {processes} process{plural}", self.fabric.escape_debug())?;
+        writeln!(f, "{kind} {}: {processes} process{plural}", self.fabric.escape_debug())?;
         writeln!(
             f,
             "In all: sent {}, received {}, {} retries, {} RNR waits, {} drops",
@@ -22,25 +25,63 @@ impl fmt::Display for Report {
             totals.rnr_waits,
             totals.drops,
         )?;
+        if !self.tenants.is_empty() {
+            writeln!(f)?;
+            table(f, TENANT_HEADINGS, self.tenants.iter().map(tenant_row))?;
+        }
         for process in &self.processes {
-            writeln!(f, "\n{} (pid {})", process.name.escape_debug(), process.pid)?;
+            writeln!(
+                f,
+                "\n{} (pid {}): {}",
+                process.name.escape_debug(),
+                process.pid,
+                facts(process)
+            )?;
             for Listener { space, address, port } in &process.listeners {
                 writeln!(f, "  listens on {address} port {port} ({space} port space)")?;
             }
             if process.queue_pairs.is_empty() {
                 writeln!(f, "  no queue pairs")?;
             } else {
-                table(f, &process.queue_pairs)?;
+                table(f, HEADINGS, process.queue_pairs.iter().map(row))?;
             }
         }
         Ok(())
     }
 }
 
-fn table(f: &mut fmt::Formatter<'_>, pairs: &[QueuePair]) -> fmt::Result {
-    let rows: Vec<_> =
-        [HEADINGS.map(String::from)].into_iter().chain(pairs.iter().map(row)).collect();
-    let widths: [usize; HEADINGS.len()] =
+fn facts(process: &Process) -> String {
+    let gates = process.links.iter().filter(|link| link.gate).count();
+    let facts = [
+        process.tenant.as_ref().map(|name| format!("tenant {}", name.escape_debug())),
+        Some(format!("mode {}", process.mode)),
+        Some(format!("{} registered", size(process.registered_bytes))),
+        (gates > 0).then(|| format!("{gates} of {} links in through gates", process.links.len())),
+        process.suspended.then(|| "suspended".to_owned()),
+    ];
+    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn tenant_row(tenant: &Tenant) -> [String; TENANT_HEADINGS.len()] {
+    let Tenant { name, state, traffic, account } = tenant;
+    [
+        name.escape_debug().to_string(),
+        (*state).to_owned(),
+        amount(traffic.messages_sent, traffic.bytes_sent),
+        amount(account.messages, account.bytes),
+        account.throttled.to_string(),
+        account.denied.to_string(),
+        account.forged.to_string(),
+    ]
+}
+
+fn table<const N: usize>(
+    f: &mut fmt::Formatter<'_>,
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> fmt::Result {
+    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     for row in &rows {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));

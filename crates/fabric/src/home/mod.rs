@@ -76,13 +76,8 @@ fn check_owner(path: &Path, stat: &fs::Stat) -> Result<()> {
 
 /// Opens the fabric directory, making it if need be.
 fn open_folder(options: &Options) -> Result<(PathBuf, OwnedFd)> {
-    let system = Path::new(SYSTEM_FABRIC);
-    let chosen =
-        options.fabric.clone().or_else(|| system.join(SOCKET).exists().then(|| system.into()));
-    let private = chosen.is_none();
-    let path = chosen.unwrap_or_else(|| {
-        format!("/dev/shm/cordage-{}", rustix::process::geteuid().as_raw()).into()
-    });
+    let path = options.directory();
+    let private = options.fabric.is_none() && path != Path::new(SYSTEM_FABRIC);
     std::fs::DirBuilder::new()
         .recursive(true)
         .mode(0o700)

@@ -1,5 +1,7 @@
 //! A private fabric, and how programs are started on it.
 
+mod managed;
+
 use std::ffi::OsStr;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -10,7 +12,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::confine::{Confinement, NOBODY, Namespaces};
-use crate::{Command, is_root, paths, port};
+use crate::{Command, Mode, Process, is_root, paths, port};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 
@@ -49,8 +51,19 @@ impl Setup {
     }
 
     /// Makes the fabric, or [skips](crate::skip) the test if this machine does not allow it.
+    ///
+    /// It is an embedded one, unless [`CORDAGE_TEST_MODE`](Mode::from_env) is set.
     #[track_caller]
     pub fn start(self) -> Option<Fabric> {
+        match Mode::from_env() {
+            Some(mode) => self.start_in(mode),
+            None => self.start_embedded(),
+        }
+    }
+
+    /// Makes a fabric without a daemon, whatever the environment says.
+    #[track_caller]
+    pub fn start_embedded(self) -> Option<Fabric> {
         let wanted = self.shm_bytes.is_some() || self.private_network;
         let namespaces = wanted.then(|| Namespaces::new(self.shm_bytes, self.private_network));
         let namespaces = match namespaces.transpose() {
@@ -74,6 +87,8 @@ impl Setup {
 ///
 /// Its programs run unprivileged (as `nobody` when the tests run as root), in a clean environment.
 pub struct Fabric {
+    daemon: Mutex<Option<Process>>,
+    mode: Option<Mode>,
     directory: PathBuf,
     cordage: PathBuf,
     scratch: TempDir,
@@ -91,7 +106,12 @@ impl Default for Fabric {
 impl Fabric {
     /// A fabric with the default [`Setup`].
     pub fn new() -> Self {
-        Setup::default().start().expect("the default setup needs no privilege")
+        Setup::default().start().expect("this machine allows CORDAGE_TEST_MODE")
+    }
+
+    /// A fabric with the default [`Setup`], and never a daemon.
+    pub fn embedded() -> Self {
+        Setup::default().start_embedded().expect("the default setup needs no privilege")
     }
 
     fn with(confinement: Confinement, private_shm: bool) -> Self {
@@ -107,7 +127,16 @@ impl Fabric {
         let directory = shm.as_ref().map_or(Path::new("/dev/shm"), TempDir::path).join("fabric");
         let scratch = make("/tmp");
         let cordage = stage(&paths::cordage(), &scratch.path().join("bin/cordage"));
-        Self { directory, cordage, scratch, _shm: shm, confinement, ports: Mutex::default() }
+        Self {
+            daemon: Mutex::default(),
+            mode: None,
+            directory,
+            cordage,
+            scratch,
+            _shm: shm,
+            confinement,
+            ports: Mutex::default(),
+        }
     }
 
     /// The fabric's directory as its programs see it. The first of them creates it.
@@ -163,10 +192,12 @@ impl Fabric {
             .env("CORDAGE_FABRIC", &self.directory)
     }
 
-    /// What `cordage status --json` says now.
+    /// What `cordage status --json` says now. Under a daemon, it is the operator who asks.
     #[track_caller]
     pub fn status(&self) -> Value {
-        let output = self.cordage().args(["status", "--json"]).succeed();
+        let command = self.cordage().args(["status", "--json"]);
+        let managed = self.daemon().is_some();
+        let output = if managed { command.privileged() } else { command }.succeed();
         serde_json::from_str(&output.stdout).unwrap_or_else(|error| panic!("{error} in {output}"))
     }
 
