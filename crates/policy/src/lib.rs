@@ -8,5 +8,5 @@ pub mod governor;
 pub mod tables;
 
 pub use config::{Config, ConfigError, Mode, Name, Priority};
-pub use governor::{Governor, Identity, Refusal, Resource, Seat, State};
+pub use governor::{Governor, Identity, Refusal, Seat, State};
 pub use tables::{Crossing, Frame, Reason, Tables, Verdict};

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Governor, Resource, Seat, State};
+use super::{Governor, Seat, State};
 use crate::tables::{Counters, TENANTS, Tables};
 
 /// Counts of what crossed the gate or the relay.
@@ -64,10 +64,6 @@ pub struct TenantAccount {
     pub state: State,
     /// The traffic of its endpoints, past and present.
     pub traffic: Traffic,
-    /// The queue pairs that it holds.
-    pub queue_pairs: u64,
-    /// The bytes that it has registered.
-    pub memory: u64,
     /// Its present endpoints.
     pub endpoints: Vec<EndpointAccount>,
 }
@@ -82,10 +78,6 @@ pub struct EndpointAccount {
     pub state: State,
     /// Its traffic since it joined the tenant.
     pub traffic: Traffic,
-    /// The queue pairs that it holds.
-    pub queue_pairs: u64,
-    /// The bytes that it has registered.
-    pub memory: u64,
 }
 
 impl<T: Deref<Target = Tables>> Governor<T> {
@@ -98,8 +90,6 @@ impl<T: Deref<Target = Tables>> Governor<T> {
                 state: endpoint.state,
                 traffic: Traffic::read(&self.tables.counters[slot as usize])
                     .since(endpoint.baseline),
-                queue_pairs: endpoint.held[Resource::QueuePairs as usize],
-                memory: endpoint.held[Resource::Memory as usize],
             });
         }
         let mut accounts = Vec::new();
@@ -109,8 +99,6 @@ impl<T: Deref<Target = Tables>> Governor<T> {
                 name: tenant.policy.name.clone(),
                 state: tenant.effective_state(),
                 traffic: endpoints.iter().fold(tenant.retired, |sum, it| sum.plus(it.traffic)),
-                queue_pairs: tenant.held[Resource::QueuePairs as usize],
-                memory: tenant.held[Resource::Memory as usize],
                 endpoints,
             });
         }

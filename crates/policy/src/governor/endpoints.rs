@@ -3,21 +3,12 @@
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::{Endpoint, Governor, Identity, Refusal, Resource, Seat, State, Tenant, Traffic};
+use super::{Endpoint, Governor, Identity, Refusal, Seat, State, Traffic};
 use crate::config::{self, Mode};
 use crate::tables::{BLOCK_SHIFT, Occupant, SLOTS, Tables};
 
 /// The most blocks of one endpoint.
 const MAX_BLOCKS: usize = 128;
-
-impl Tenant {
-    fn check(&self, what: &'static str, limit: u64, held: u64, more: u64) -> Result<(), Refusal> {
-        match held.checked_add(more) {
-            Some(total) if total <= limit => Ok(()),
-            _ => Err(Refusal::Quota { tenant: self.policy.name.clone(), what, limit, held }),
-        }
-    }
-}
 
 impl<T: Deref<Target = Tables>> Governor<T> {
     /// Gives a client's endpoint a slot. `id` is its number on the fabric, and `lid` the port that its
@@ -43,7 +34,10 @@ impl<T: Deref<Target = Tables>> Governor<T> {
             return Err(Refusal::CutOff(tenant.policy.name.clone()));
         }
         let limit = tenant.policy.max_endpoints.unwrap_or(u64::MAX);
-        tenant.check("endpoints", limit, tenant.endpoints, 1)?;
+        if tenant.endpoints >= limit {
+            let (held, tenant) = (tenant.endpoints, tenant.policy.name.clone());
+            return Err(Refusal::Quota { tenant, what: "endpoints", limit, held });
+        }
         tenant.endpoints += 1;
         if tenant.endpoints == 1 {
             self.divide(now);
@@ -55,7 +49,6 @@ impl<T: Deref<Target = Tables>> Governor<T> {
             tenant: index,
             state: State::Running,
             evicted: false,
-            held: [0; 2],
             blocks: Vec::new(),
             baseline: Traffic::read(&self.tables.counters[slot as usize]),
         };
@@ -65,8 +58,8 @@ impl<T: Deref<Target = Tables>> Governor<T> {
         Ok(Seat { slot, id })
     }
 
-    /// Frees an endpoint's slot, its blocks and all that it was charged for. From then on its frames
-    /// are dropped, so the relay drains them first. Releasing it again does nothing.
+    /// Frees an endpoint's slot and its blocks. From then on its frames are dropped, so the relay
+    /// drains them first. Releasing it again does nothing.
     pub fn release(&mut self, now: u64, seat: Seat) {
         let Ok(endpoint) = self.endpoint(seat) else { return };
         self.tables.endpoints[seat.slot as usize].store(0, Release);
@@ -92,28 +85,6 @@ impl<T: Deref<Target = Tables>> Governor<T> {
         word.ok_or(Refusal::Taken("block of queue pair numbers"))?.store(seat.slot + 1, Release);
         self.endpoint_mut(seat)?.blocks.push(block);
         Ok(())
-    }
-
-    /// Counts something against the quota of an endpoint's tenant.
-    pub fn charge(&mut self, seat: Seat, resource: Resource, amount: u64) -> Result<(), Refusal> {
-        let tenant = self.tenant_mut(self.endpoint(seat)?.tenant);
-        let (what, quota) = match resource {
-            Resource::QueuePairs => ("queue pairs", tenant.policy.max_queue_pairs),
-            Resource::Memory => ("bytes of registered memory", tenant.policy.max_memory),
-        };
-        tenant.check(what, quota.unwrap_or(u64::MAX), tenant.held[resource as usize], amount)?;
-        tenant.held[resource as usize] += amount;
-        self.endpoint_mut(seat)?.held[resource as usize] += amount;
-        Ok(())
-    }
-
-    /// Undoes a charge. An endpoint cannot give back more than it holds.
-    pub fn refund(&mut self, seat: Seat, resource: Resource, amount: u64) {
-        let Ok(endpoint) = self.endpoint_mut(seat) else { return };
-        let (index, amount) = (endpoint.tenant, amount.min(endpoint.held[resource as usize]));
-        endpoint.held[resource as usize] -= amount;
-        let held = &mut self.tenant_mut(index).held[resource as usize];
-        *held = held.saturating_sub(amount);
     }
 
     /// Suspends, resumes or cuts off one endpoint. Its tenant's state holds as well.
@@ -174,22 +145,15 @@ impl<T: Deref<Target = Tables>> Governor<T> {
         let Some(endpoint) = self.endpoints.get_mut(&slot) else { return };
         (endpoint.tenant, endpoint.baseline) = (index, baseline);
         endpoint.state = endpoint.state.max(sanction);
-        let held = endpoint.held;
-        for (total, held) in self.tenant_mut(index).held.iter_mut().zip(held) {
-            *total = total.saturating_add(held);
-        }
         self.publish_endpoint(slot);
     }
 
     /// Settles an endpoint's account with its tenant, and returns the counters that were read.
     fn leave(&mut self, slot: u32) -> Traffic {
-        let Endpoint { tenant: index, held, baseline, .. } = self.endpoints[&slot];
+        let Endpoint { tenant: index, baseline, .. } = self.endpoints[&slot];
         let counters = Traffic::read(&self.tables.counters[slot as usize]);
         let tenant = self.tenant_mut(index);
         tenant.retired = tenant.retired.plus(counters.since(baseline));
-        for (total, held) in tenant.held.iter_mut().zip(held) {
-            *total = total.saturating_sub(held);
-        }
         tenant.endpoints -= 1;
         if tenant.endpoints == 0 {
             self.void_credit(index);

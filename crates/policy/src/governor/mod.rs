@@ -69,16 +69,6 @@ pub enum State {
     CutOff = state::CUT_OFF,
 }
 
-/// What an endpoint holds against its tenant's quotas.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Resource {
-    /// Queue pairs.
-    QueuePairs,
-    /// Registered bytes.
-    Memory,
-}
-
 /// Where a tenant came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
@@ -95,8 +85,6 @@ struct Tenant {
     origin: Origin,
     state: State,
     endpoints: u64,
-    /// By [`Resource`].
-    held: [u64; 2],
     /// The traffic of endpoints that have left it.
     retired: Traffic,
     demand: shares::Demand,
@@ -110,8 +98,6 @@ struct Endpoint {
     state: State,
     /// A reload has left it without a tenant, so it cannot be resumed.
     evicted: bool,
-    /// By [`Resource`].
-    held: [u64; 2],
     blocks: Vec<u32>,
     /// Its slot's counters when it joined its tenant.
     baseline: Traffic,

@@ -72,7 +72,6 @@ fn place(tenants: &mut [Option<Tenant>], home: &Home<'_>) -> Result<(usize, bool
         origin,
         state: State::Running,
         endpoints: 0,
-        held: [0; 2],
         retired: Default::default(),
         demand: Default::default(),
     });

@@ -1,7 +1,7 @@
 //! Membership, reloads, quotas, states and modes.
 
 use cordage_policy::Verdict::{Drop, Pass, Wait};
-use cordage_policy::{Identity, Mode, Reason, Refusal, Resource, State};
+use cordage_policy::{Identity, Mode, Reason, Refusal, State};
 use cordage_transport::frame::Op;
 
 use crate::world::{World, parse, user};
@@ -44,7 +44,6 @@ fn a_reload_moves_users_and_cuts_off_a_tenant_that_has_gone() {
     let mut world = World::new("[tenant.old]\nusers = [1]\n[tenant.kept]\nusers = [2]");
     let [old, kept, loose] = [1, 2, 3].map(|uid| world.join(uid));
     let index = world.governor.tenant_of(kept).unwrap().0;
-    world.governor.charge(loose, Resource::Memory, 100).unwrap();
     assert_eq!(world.send(loose, loose, Op::Send, 5), Pass);
 
     let applied =
@@ -55,7 +54,6 @@ fn a_reload_moves_users_and_cuts_off_a_tenant_that_has_gone() {
     assert_eq!(world.send(loose, loose, Op::Send, 7), Pass);
     assert!(matches!(world.send(loose, loose, Op::Send, 7), Wait(_)));
     assert_eq!((world.traffic("user:3").bytes, world.traffic("new").bytes), (5, 7));
-    assert_eq!((world.account("user:3").memory, world.account("new").memory), (0, 100));
 
     world.governor.set_tenant_state("new", State::Suspended).unwrap();
     world.reload("[tenant.old]\nusers = [1]\n[tenant.new]");
@@ -86,29 +84,19 @@ fn a_reload_that_does_not_fit_changes_nothing() {
 
 #[test]
 fn quotas_hold_for_the_tenant_and_return_when_an_endpoint_goes() {
-    let mut world = World::new(
-        "[tenant.a]\nusers = [1]\nmax_endpoints = 2\nmax_queue_pairs = 10\nmax_memory = '1 KiB'",
-    );
+    let mut world = World::new("[tenant.a]\nusers = [1]\nmax_endpoints = 2\nmax_queue_pairs = 10");
     let (one, two) = (world.join(1), world.join(1));
     assert_eq!(
         world.try_join(&user(1)).unwrap_err().to_string(),
         "tenant a would pass its quota of 2 endpoints; it has 2"
     );
-    for (resource, quota) in [(Resource::QueuePairs, 10), (Resource::Memory, 1024)] {
-        world.governor.charge(one, resource, quota - 1).unwrap();
-        world.governor.refund(two, resource, quota);
-        assert!(world.governor.charge(two, resource, 2).is_err());
-        assert!(world.governor.charge(two, resource, u64::MAX).is_err());
-        world.governor.charge(two, resource, 1).unwrap();
-    }
     assert!(matches!(world.governor.grant_block(two, one.id), Err(Refusal::Taken(_))));
     world.governor.grant_block(one, 100).unwrap();
     assert!(matches!(world.governor.grant_block(one, 101), Err(Refusal::Full { .. })));
 
     assert_eq!(world.send(one, two, Op::Send, 9), Pass);
     world.governor.release(world.now, one);
-    let account = world.account("a");
-    assert_eq!((account.queue_pairs, account.memory, account.traffic.bytes), (1, 1, 9));
+    assert_eq!(world.traffic("a").bytes, 9);
     assert_eq!(world.send(two, one, Op::Send, 8), Drop(Reason::Gone));
     world.governor.grant_block(two, 100).unwrap();
 }
