@@ -76,8 +76,6 @@ struct Server {
     config_file: Option<PathBuf>,
     /// The user that started the daemon, who stays an operator.
     starter: u32,
-    /// No frame passes before this time, so that no limit is spent twice beside a dead daemon's gates.
-    opens_at: u64,
     housekeeping_due: u64,
     rebalance_due: Option<u64>,
     stopping: bool,
@@ -99,7 +97,6 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
         listeners: HashMap::new(),
         last_listener: 0,
         clients: Clients::default(),
-        opens_at: if claim.has_stray_gates()? { now() + LEASE } else { 0 },
         claim,
         config_file: config_file.map(std::path::absolute).transpose()?,
         starter: rustix::process::geteuid().as_raw(),
@@ -124,11 +121,13 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
             log!("serving {directory:?} in the modes direct and relay; there is no gate: {why}")
         }
     }
+    if server.claim.has_stray_gates()? {
+        // Clients wait in the backlog, so that no limit is spent twice beside a dead daemon's gates.
+        std::thread::sleep(Duration::from_nanos(LEASE));
+    }
     let served = server.run();
     server.fabric.governor.renew(now(), now());
-    if now() >= server.opens_at {
-        server.claim.note_gates(false)?;
-    }
+    server.claim.note_gates(false)?;
     served
 }
 
@@ -165,11 +164,8 @@ impl Server {
     /// Does what is due, and returns when something next is.
     fn run_timers(&mut self, time: u64) -> Option<u64> {
         if time >= self.housekeeping_due {
-            let open = time >= self.opens_at;
-            if open {
-                self.fabric.governor.renew(time, time + LEASE);
-            }
-            self.housekeeping_due = if open { time + HOUSEKEEPING } else { self.opens_at };
+            self.fabric.governor.renew(time, time + LEASE);
+            self.housekeeping_due = time + HOUSEKEEPING;
             self.sweep_clients();
         }
         if self.rebalance_due.is_some_and(|due| time >= due) {
