@@ -31,6 +31,13 @@ struct Usage {
     paid_until: u64,
 }
 
+impl Usage {
+    /// When its requests are read again.
+    fn resumes(&self) -> u64 {
+        self.paid_until.saturating_sub(TIME_BURST)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Clients {
     connections: HashMap<u32, Connection>,
@@ -104,6 +111,12 @@ impl Server {
     /// Handles one request, or sends more of one reply.
     pub(super) fn serve_client(&mut self, key: u32) {
         let Some(mut connection) = self.clients.connections.remove(&key) else { return };
+        // It may have been listened to before its payer's other connections used the time up.
+        let resumes = self.clients.usage.get(&connection.caller.payer).map_or(0, Usage::resumes);
+        if resumes > now() {
+            self.clients.connections.insert(key, connection);
+            return self.clients.paused.push((resumes, key));
+        }
         let started = cpu_time();
         let outcome = match connection.has_unsent() {
             true => connection.flush().map(|()| Ok(Outcome::Nothing)),
@@ -205,7 +218,7 @@ impl Server {
         let time = now();
         let usage = self.clients.usage.entry(connection.caller.payer.clone()).or_default();
         usage.paid_until = usage.paid_until.max(time) + TIME_SHARE * cost;
-        let resumes = usage.paid_until.saturating_sub(TIME_BURST);
+        let resumes = usage.resumes();
         self.clients.connections.insert(key, connection);
         match (loading, resumes > time) {
             (true, _) => {}
