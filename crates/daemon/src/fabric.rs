@@ -172,7 +172,7 @@ impl Fabric {
             }
         }
         if let Ok((_, tenant)) = self.governor.tenant_of(member.seat) {
-            let traffic = status::describe(self, &member).traffic;
+            let traffic = status::describe(self, &member, member.records()).traffic;
             *self.retired.entry(tenant.name.clone()).or_default() += traffic;
         }
         self.governor.release(now, member.seat);

@@ -1,6 +1,7 @@
 //! What a caller is shown of the fabric.
 
 use cordage_link::EndpointId;
+use cordage_link::inbox::{MAX_QUEUE_PAIRS, Record};
 use cordage_link::status::{EndpointStatus, Snapshot, TenantStatus};
 use cordage_policy::State;
 
@@ -8,9 +9,11 @@ use crate::connection::Caller;
 use crate::fabric::Fabric;
 use crate::member::Member;
 
-pub(crate) fn describe(fabric: &Fabric, member: &Member) -> EndpointStatus {
-    let mut status =
-        EndpointStatus::of(member.id, &member.door.inbox, member.records(), &fabric.directory);
+/// The most records of one tenant that a snapshot reads. A tenant says itself how many it has.
+const MAX_RECORDS: usize = MAX_QUEUE_PAIRS as usize;
+
+pub(crate) fn describe(fabric: &Fabric, member: &Member, records: &[Record]) -> EndpointStatus {
+    let mut status = EndpointStatus::of(member.id, &member.door.inbox, records, &fabric.directory);
     (status.pid, status.mode) = (member.pid, member.mode);
     status.tenant =
         fabric.governor.tenant_of(member.seat).ok().map(|(_, tenant)| tenant.name.clone());
@@ -34,8 +37,12 @@ pub(crate) fn snapshot(fabric: &Fabric, caller: &Caller, is_operator: bool) -> S
         let mut tenant = TenantStatus::default();
         tenant.traffic = fabric.retired.get(&account.name).copied().unwrap_or_default();
         let ids = account.endpoints.iter().filter_map(|endpoint| EndpointId::new(endpoint.seat.id));
+        let mut unread = MAX_RECORDS;
         for member in ids.filter_map(|id| fabric.members.get(&id)) {
-            let endpoint = describe(fabric, member);
+            let records = member.records();
+            let records = &records[..records.len().min(unread)];
+            unread -= records.len();
+            let endpoint = describe(fabric, member, records);
             tenant.traffic += endpoint.traffic;
             snapshot.endpoints.extend(member.leaving.is_none().then_some(endpoint));
         }

@@ -18,6 +18,8 @@ use crate::{MILLISECOND, log, now, status};
 
 /// The connections of one user, or of one tenant's socket.
 const MAX_CONNECTIONS: usize = 1100;
+/// Those of them for which the daemon keeps the rest of a long reply.
+const MAX_UNFINISHED: usize = 8;
 /// Their requests get one part in this many of the daemon's time, after a burst.
 const TIME_SHARE: u64 = 4;
 const TIME_BURST: u64 = 400 * MILLISECOND;
@@ -51,6 +53,10 @@ pub(super) struct Clients {
 }
 
 impl Clients {
+    fn unfinished(&self, payer: &Payer) -> usize {
+        self.connections.values().filter(|it| it.has_unsent() && it.caller.payer == *payer).count()
+    }
+
     pub(super) fn is_quiet(&self) -> bool {
         self.lingering.is_empty() && self.full_listeners.is_empty()
     }
@@ -144,6 +150,10 @@ impl Server {
         Ok(match (request, caller.endpoint) {
             (Request::Directory, _) => {
                 done_with(&[std::os::fd::AsFd::as_fd(&self.fabric.directory_file)])?
+            }
+            (Request::Status, _) if self.clients.unfinished(&caller.payer) >= MAX_UNFINISHED => {
+                let why = format!("one user may leave {MAX_UNFINISHED} long replies unread");
+                return Err(Refusal(libc::EBUSY, why));
             }
             (Request::Status, _) => {
                 Reply::Status(status::snapshot(&self.fabric, caller, is_operator)).into()
