@@ -148,6 +148,11 @@ impl Server {
         let operators = [0, self.starter, rustix::process::geteuid().as_raw()];
         let is_operator = matches!(caller.payer, Payer::User(uid) if operators.contains(&uid));
         Ok(match (request, caller.endpoint) {
+            (Request::Directory, _)
+                if !is_operator && self.fabric.governor.tenant_name(&caller.identity).is_none() =>
+            {
+                return Err(cordage_policy::Refusal::Stranger.into());
+            }
             (Request::Directory, _) => {
                 done_with(&[std::os::fd::AsFd::as_fd(&self.fabric.directory_file)])?
             }
