@@ -10,12 +10,14 @@ struct Slot {
     device: Mutex<Weak<Device>>,
 }
 
-/// The process's device, opened on first use and anew in a forked child.
+/// The process's device, opened on first use, and anew in a forked child or after it has failed.
 ///
 /// Whoever uses the endpoint holds on to the `Arc`. The process leaves the fabric with the last.
 pub fn device() -> Result<Arc<Device>> {
     let mut current = slot().device.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(device) = current.upgrade().filter(|device| !device.is_inherited()) {
+    if let Some(device) =
+        current.upgrade().filter(|device| !device.is_inherited() && !device.has_failed())
+    {
         return Ok(device);
     }
     let device = Arc::new(Device::open(&Options::from_env()?)?);

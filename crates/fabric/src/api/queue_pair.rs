@@ -188,8 +188,8 @@ impl QueuePair {
         Ok(posted?)
     }
 
-    /// Queues a send request that is not the last of a list. It may wait for the next that is posted
-    /// with [`QueuePair::post_send`], or for a poll.
+    /// Queues a send request as part of a list. It may wait for [`QueuePair::flush_sends`], or for a
+    /// poll.
     #[inline]
     pub fn post_send_more(&self, request: &SendRequest<'_>) -> Result<()> {
         let endpoint = &**self.device.endpoint;
@@ -200,6 +200,14 @@ impl QueuePair {
         }
         endpoint.send_backlog();
         Ok(posted?)
+    }
+
+    /// Ends a list: sends what [`QueuePair::post_send_more`] has left waiting.
+    #[inline]
+    pub fn flush_sends(&self) {
+        if !self.device.is_inherited() {
+            self.device.endpoint.send_all();
+        }
     }
 
     /// Queues all of the send requests or none, with no other thread's in between.

@@ -70,13 +70,15 @@ pub fn acknowledge_completions(cq: Handle<Cq>, events: u32) -> Result<()> {
 
 pub fn next_asynchronous(context: &Context, result: Out<'_, ibv_async_event>) -> Result<()> {
     wait(context, context.device.events(), |event| {
-        let (tag, event_type) = match event {
-            AsyncEvent::QueuePair(tag, event) => (tag, event as u32),
-            AsyncEvent::Overrun(tag) => (tag, IBV_EVENT_CQ_ERR),
-            AsyncEvent::Limit(tag) => (tag, IBV_EVENT_SRQ_LIMIT_REACHED),
+        let object = |tag| context.objects.deliver(tag);
+        let (element, event_type) = match event {
+            AsyncEvent::QueuePair(tag, event) => (object(tag)?, event as u32),
+            AsyncEvent::Overrun(tag) => (object(tag)?, IBV_EVENT_CQ_ERR),
+            AsyncEvent::Limit(tag) => (object(tag)?, IBV_EVENT_SRQ_LIMIT_REACHED),
+            AsyncEvent::DeviceFailed => (std::ptr::null_mut(), IBV_EVENT_DEVICE_FATAL),
             _ => return None,
         };
-        result.write(ibv_async_event { element: context.objects.deliver(tag)?, event_type });
+        result.write(ibv_async_event { element, event_type });
         Some(())
     })
 }

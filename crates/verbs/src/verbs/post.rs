@@ -72,11 +72,26 @@ pub unsafe fn send(
     bad: *mut *mut ibv_send_wr,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { chain(first, bad, |c| send_one(&qp, c).map(|()| c.next)) }
+    unsafe {
+        if first.as_ref().is_some_and(|c| !c.next.is_null()) {
+            return send_list(&qp, first, bad);
+        }
+        chain(first, bad, |c| send_one::<false>(&qp, c).map(|()| std::ptr::null_mut()))
+    }
+}
+
+/// The requests of a list share a call of the gate. The flush does not depend on the last of them,
+/// which may be refused, be local, or go to another peer.
+#[inline(never)]
+unsafe fn send_list(qp: &Qp, first: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let posted = unsafe { chain(first, bad, |c| send_one::<true>(qp, c).map(|()| c.next)) };
+    qp.pair.flush_sends();
+    posted
 }
 
 #[inline(always)]
-unsafe fn send_one(qp: &Qp, c: &ibv_send_wr) -> Result<()> {
+unsafe fn send_one<const MORE: bool>(qp: &Qp, c: &ibv_send_wr) -> Result<()> {
     let mut inline = [const { MaybeUninit::<&[u8]>::uninit() }; MAX_PIECES as usize];
     // SAFETY: the caller's promise. The opcode and the type select the unions' members.
     let request = unsafe {
@@ -101,7 +116,7 @@ unsafe fn send_one(qp: &Qp, c: &ibv_send_wr) -> Result<()> {
         };
         SendRequest { id: c.wr_id, operation, payload, flags: flags(c.send_flags), target }
     };
-    Ok(qp.pair.post_send(&request)?)
+    Ok(if MORE { qp.pair.post_send_more(&request) } else { qp.pair.post_send(&request) }?)
 }
 
 #[inline(always)]
