@@ -1,6 +1,7 @@
 # make build                      target/release/cordage
 # make demo                       perftest's latency and bandwidth on cordage
 # make test                       every lint and test
+# make modes [MODES=gate]         the compatibility tests under a daemon, in each mode
 # make quick                      formatting, clippy and the unit tests
 # make bench SUITE=NAME [JSON=1]  a benchmark suite; also ROW=NAME, ROUNDS=N and CHARTS=DIR
 #
@@ -9,6 +10,11 @@
 CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 SUITE ?= verbs
+MODES ?= relay gate
+
+# The tests of programs and behaviours, without those whose subject no mode changes.
+COMPATIBILITY_TESTS := verbs:: ibverbs_utils:: perftest:: cm:: ecosystem:: $(addprefix --skip ,\
+	::embedded:: in_a_container has_a_test soft_roce real_devices conda::)
 
 BUILD_PACKAGES := gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config
 DEMO_PACKAGES := perftest
@@ -18,7 +24,7 @@ LINT_PACKAGES := shellcheck python3-venv
 TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
 	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils
 
-.PHONY: build demo test quick bench lint lint-rust loom
+.PHONY: build demo test modes quick bench lint lint-rust loom
 .NOTPARALLEL:
 
 build:
@@ -33,6 +39,14 @@ test:
 	@scripts/install-packages $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES)
 	@$(MAKE) --no-print-directory lint loom
 	$(CARGO) test --locked --workspace --features gate --no-fail-fast
+	@$(MAKE) --no-print-directory modes
+
+modes:
+	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
+	for mode in $(MODES); do \
+		CORDAGE_TEST_MODE=$$mode $(CARGO) test --locked --workspace --features gate --test e2e -- \
+			$(COMPATIBILITY_TESTS) || exit; \
+	done
 
 quick: lint-rust
 	$(CARGO) test --locked --workspace --features gate --lib --bins

@@ -51,8 +51,8 @@ pub(crate) struct Fabric {
     pub(crate) members: HashMap<EndpointId, Member>,
     /// The members whose outboxes the relay is watching, the latency class first.
     pub(crate) warm: Vec<EndpointId>,
-    /// By tenant, what its ended endpoints had reported.
-    pub(crate) retired: HashMap<String, Traffic>,
+    /// By tenant, what its ended endpoints had reported, and the bytes relayed for them.
+    pub(crate) retired: HashMap<String, (Traffic, u64)>,
     /// The operator's BPF object that is in force.
     function: Option<Vec<u8>>,
 }
@@ -173,7 +173,9 @@ impl Fabric {
         }
         if let Ok((_, tenant)) = self.governor.tenant_of(member.seat) {
             let traffic = status::describe(self, &member, member.records()).traffic;
-            *self.retired.entry(tenant.name.clone()).or_default() += traffic;
+            let (reported, relayed) = self.retired.entry(tenant.name.clone()).or_default();
+            *reported += traffic;
+            *relayed += member.relayed_bytes;
         }
         self.governor.release(now, member.seat);
         self.directory.release_blocks(id);

@@ -48,6 +48,7 @@ pub(crate) struct Member {
     /// The endpoints whose end it is to be told of, and those that have ended.
     pub(crate) met: HashSet<EndpointId>,
     pub(crate) ended: Vec<EndpointId>,
+    pub(crate) relayed_bytes: u64,
     pub(crate) blocks: usize,
     pub(crate) names: HashSet<Ticket>,
     pub(crate) shares_inbox: bool,
@@ -103,6 +104,7 @@ impl Member {
             gates_in: VecDeque::new(),
             met: HashSet::new(),
             ended: Vec::new(),
+            relayed_bytes: 0,
             blocks: 0,
             names: HashSet::new(),
             shares_inbox: false,

@@ -115,11 +115,12 @@ impl Fabric {
         }
         let Some(member) = self.members.get_mut(&id) else { return false };
         let (mut moved, mut gated) = (false, Vec::new());
-        let Member { busy, routes, outbox, door, .. } = member;
+        let Member { busy, routes, outbox, door, relayed_bytes, .. } = member;
         busy.retain(|to| {
             routes.get_mut(to).is_some_and(|route| {
                 let visit = route.visit(&self.authority, now, outbox, door);
                 moved |= visit.moved;
+                *relayed_bytes += visit.bytes;
                 gated.extend(visit.gated.then_some(*to));
                 route.is_busy()
             })

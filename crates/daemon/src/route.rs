@@ -39,6 +39,8 @@ pub(crate) enum Rest {
 #[derive(Default)]
 pub(crate) struct Visit {
     pub(crate) moved: bool,
+    /// The payload of the frames that it took.
+    pub(crate) bytes: u64,
     /// The sender has announced its gate, which the receiver is to be given before the marker.
     pub(crate) gated: bool,
 }
@@ -196,7 +198,7 @@ impl Route {
                     Arrival::Frame(header, payload) => (Some(header), *payload),
                     Arrival::Management(bytes) => (None, *bytes),
                 };
-                len = bytes.len();
+                len = header.map_or(0, |_| bytes.len());
                 self.delivery
                     .pass(authority, now, header, bytes)
                     .map_err(|rest| held = rest)
@@ -214,7 +216,7 @@ impl Route {
                 }
                 Step::Ungated => self.close_gate(),
             }
-            visit.moved = true;
+            (visit.moved, visit.bytes) = (true, visit.bytes + len as u64);
             budget = budget.saturating_sub(1 + len / BYTES_AS_FRAME);
         };
         if visit.moved || before != Rest::Empty {

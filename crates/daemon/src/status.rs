@@ -35,7 +35,8 @@ pub(crate) fn snapshot(fabric: &Fabric, caller: &Caller, is_operator: bool) -> S
     let mut snapshot = Snapshot::default();
     for account in fabric.governor.accounts().into_iter().filter(|account| visible(&account.name)) {
         let mut tenant = TenantStatus::default();
-        tenant.traffic = fabric.retired.get(&account.name).copied().unwrap_or_default();
+        (tenant.traffic, tenant.relayed_bytes) =
+            fabric.retired.get(&account.name).copied().unwrap_or_default();
         let ids = account.endpoints.iter().filter_map(|endpoint| EndpointId::new(endpoint.seat.id));
         let mut unread = MAX_RECORDS;
         for member in ids.filter_map(|id| fabric.members.get(&id)) {
@@ -44,6 +45,7 @@ pub(crate) fn snapshot(fabric: &Fabric, caller: &Caller, is_operator: bool) -> S
             unread -= records.len();
             let endpoint = describe(fabric, member, records);
             tenant.traffic += endpoint.traffic;
+            tenant.relayed_bytes += member.relayed_bytes;
             snapshot.endpoints.extend(member.leaving.is_none().then_some(endpoint));
         }
         (tenant.suspended, tenant.cut_off) =

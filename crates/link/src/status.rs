@@ -166,6 +166,8 @@ pub struct TenantStatus {
     pub traffic: Traffic,
     /// Its traffic through the relay and the gates.
     pub account: Account,
+    /// The payload that the relay has carried for it. What its gates carry is not in this.
+    pub relayed_bytes: u64,
 }
 
 /// A fabric at about one moment.

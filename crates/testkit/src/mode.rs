@@ -1,5 +1,10 @@
 //! The modes, and the switch that runs ordinary tests in one of them.
 
+use serde_json::Value;
+
+/// A link starts on the relay, and has its gate long before it has carried this much.
+const HEAVY_BYTES: u64 = 32 << 20;
+
 /// How frames leave the programs of a managed fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -27,6 +32,20 @@ impl Mode {
             Self::Gate => "gate",
             Self::Relay => "relay",
         }
+    }
+
+    /// Panics unless a tenant's figures show this mode at work on at least `bytes` of traffic.
+    #[track_caller]
+    pub(crate) fn assert_was_used(self, tenant: &Value, bytes: u64) {
+        let figure =
+            |path| tenant.pointer(path).and_then(Value::as_u64).expect("a tenant's figure");
+        let (accounted, relayed) = (figure("/account/bytes"), figure("/relayed_bytes"));
+        let used = match self {
+            Self::Direct => (accounted, relayed) == (0, 0),
+            Self::Relay => accounted >= bytes && relayed >= bytes,
+            Self::Gate => accounted >= bytes && (bytes < HEAVY_BYTES || relayed < accounted / 2),
+        };
+        assert!(used, "{bytes} bytes did not go in mode {}: {tenant:#}", self.name());
     }
 
     /// A policy that allows this mode alone. Where rates can be enforced it has both kinds, far

@@ -70,6 +70,7 @@ pub struct Tenant {
     pub traffic: status::Traffic,
     #[serde(with = "Account")]
     pub account: status::Account,
+    pub relayed_bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -146,7 +147,13 @@ impl Tenant {
             (_, true) => "suspended",
             _ => "running",
         };
-        Self { name: tenant.name.clone(), state, traffic: tenant.traffic, account: tenant.account }
+        Self {
+            name: tenant.name.clone(),
+            state,
+            traffic: tenant.traffic,
+            account: tenant.account,
+            relayed_bytes: tenant.relayed_bytes,
+        }
     }
 }
 

@@ -6,8 +6,8 @@ use super::report::{Listener, Process, QueuePair, Report, Tenant};
 
 const HEADINGS: [&str; 9] =
     ["QP", "TYPE", "STATE", "PEER", "SENT", "RECEIVED", "RETRIES", "RNR", "DROPS"];
-const TENANT_HEADINGS: [&str; 7] =
-    ["TENANT", "STATE", "SENT", "ACCOUNTED", "THROTTLED", "DENIED", "FORGED"];
+const TENANT_HEADINGS: [&str; 8] =
+    ["TENANT", "STATE", "SENT", "ACCOUNTED", "RELAYED", "THROTTLED", "DENIED", "FORGED"];
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -63,12 +63,13 @@ fn facts(process: &Process) -> String {
 }
 
 fn tenant_row(tenant: &Tenant) -> [String; TENANT_HEADINGS.len()] {
-    let Tenant { name, state, traffic, account } = tenant;
+    let Tenant { name, state, traffic, account, relayed_bytes } = tenant;
     [
         name.escape_debug().to_string(),
         (*state).to_owned(),
         amount(traffic.messages_sent, traffic.bytes_sent),
         amount(account.messages, account.bytes),
+        size(*relayed_bytes),
         account.throttled.to_string(),
         account.denied.to_string(),
         account.forged.to_string(),

@@ -8,6 +8,7 @@ mod differential;
 mod ecosystem;
 mod ibverbs_utils;
 mod install;
+mod operator;
 mod perftest;
 mod pyverbs;
 mod real_devices;

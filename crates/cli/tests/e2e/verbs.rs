@@ -44,16 +44,6 @@ fn run_topic(fabric: &Fabric, topic: &str) {
     fabric.assert_carried(1, 1);
 }
 
-/// A link that is busy soon gets a dedicated ring, unless there is no room for one.
-#[test]
-fn lanes_alone_carry_everything() {
-    let Some(fabric) = Setup::default().deny_process_vm().shm_bytes(1 << 20).start() else {
-        return;
-    };
-    cases(&fabric).words("--cold sizes operations protection srq unreliable").succeed();
-    fabric.assert_carried(1, 1);
-}
-
 #[test]
 fn objects() {
     cases(&Fabric::new()).arg("objects").succeed();
@@ -87,33 +77,49 @@ fn a_refused_request_counts_no_bytes() {
     assert_eq!(fabric.total("bytes_received"), 0);
 }
 
-#[test]
-fn a_passive_target_is_reached_by_the_shortcut() {
-    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
-    require!(scope.map_or(true, |scope| scope.trim() == "0"), "Yama forbids process_vm_writev");
-    let fabric = Fabric::new();
-    cases(&fabric).args(["--cold", "memory/any_kind_of_memory_can_be_registered"]).succeed();
-    assert_ne!(fabric.total("shortcut_operations"), 0);
-}
+/// What holds only for a fabric without a daemon.
+mod embedded {
+    use super::*;
 
-#[test]
-fn killed_processes_leave_no_files_once_the_fabric_is_next_used() {
-    let fabric = Fabric::new();
-    let open_and_close = || cases(&fabric).arg("churn/opening_the_device").succeed();
-    open_and_close();
-    let at_rest = fabric.files();
+    /// A link that is busy soon gets a dedicated ring, unless there is no room for one.
+    #[test]
+    fn lanes_alone_carry_everything() {
+        let Some(fabric) = Setup::default().deny_process_vm().shm_bytes(1 << 20).start_embedded()
+        else {
+            return;
+        };
+        cases(&fabric).words("--cold sizes operations protection srq unreliable").succeed();
+        fabric.assert_carried(1, 1);
+    }
 
-    // Here a survivor sees the death.
-    cases(&fabric).arg("peers/a_killed_peer_exhausts_the_retries").succeed();
-    open_and_close();
-    assert_eq!(fabric.files(), at_rest);
+    #[test]
+    fn a_passive_target_is_reached_by_the_shortcut() {
+        let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+        require!(scope.map_or(true, |scope| scope.trim() == "0"), "Yama forbids process_vm_writev");
+        let fabric = Fabric::embedded();
+        cases(&fabric).args(["--cold", "memory/any_kind_of_memory_can_be_registered"]).succeed();
+        assert_ne!(fabric.total("shortcut_operations"), 0);
+    }
 
-    // Here nobody does.
-    let port = fabric.free_port();
-    let mut server = fabric.run("ibv_rc_pingpong").words(&format!("-p {port}")).spawn();
-    server.wait_for_port(port);
-    assert_ne!(fabric.files(), at_rest);
-    server.kill();
-    open_and_close();
-    assert_eq!(fabric.files(), at_rest);
+    #[test]
+    fn killed_processes_leave_no_files_once_the_fabric_is_next_used() {
+        let fabric = Fabric::embedded();
+        let open_and_close = || cases(&fabric).arg("churn/opening_the_device").succeed();
+        open_and_close();
+        let at_rest = fabric.files();
+
+        // Here a survivor sees the death.
+        cases(&fabric).arg("peers/a_killed_peer_exhausts_the_retries").succeed();
+        open_and_close();
+        assert_eq!(fabric.files(), at_rest);
+
+        // Here nobody does.
+        let port = fabric.free_port();
+        let mut server = fabric.run("ibv_rc_pingpong").words(&format!("-p {port}")).spawn();
+        server.wait_for_port(port);
+        assert_ne!(fabric.files(), at_rest);
+        server.kill();
+        open_and_close();
+        assert_eq!(fabric.files(), at_rest);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::{MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -12,6 +12,16 @@ use crate::{Command, Mode, Output, Process, is_root, skip};
 
 /// Longer than any test or benchmark. It bounds only the waits for the daemon.
 const LIFETIME: Duration = Duration::from_secs(3600);
+
+/// Skips a whole run whose mode this machine lacks, before its first test has made a fabric.
+pub(super) fn leave_unless_offered(mode: Mode) {
+    static TRIED: Once = Once::new();
+    TRIED.call_once(|| {
+        if Setup::default().start_in(mode).is_none() {
+            std::process::exit(0);
+        }
+    });
+}
 
 impl Setup {
     /// Makes a fabric whose daemon has this config. Each program gets the fastest mode that it may.

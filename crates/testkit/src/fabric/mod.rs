@@ -56,7 +56,10 @@ impl Setup {
     #[track_caller]
     pub fn start(self) -> Option<Fabric> {
         match Mode::from_env() {
-            Some(mode) => self.start_in(mode),
+            Some(mode) => {
+                managed::leave_unless_offered(mode);
+                self.start_in(mode)
+            }
             None => self.start_embedded(),
         }
     }
@@ -106,7 +109,7 @@ impl Default for Fabric {
 impl Fabric {
     /// A fabric with the default [`Setup`].
     pub fn new() -> Self {
-        Setup::default().start().expect("this machine allows CORDAGE_TEST_MODE")
+        Setup::default().start().expect("the default setup needs no privilege")
     }
 
     /// A fabric with the default [`Setup`], and never a daemon.
@@ -209,15 +212,20 @@ impl Fabric {
         total.unwrap_or_else(|| panic!("no total named {counter} in {status:#}"))
     }
 
-    /// Panics unless at least this much traffic crossed the fabric, in any direction.
+    /// Panics unless at least this much traffic crossed the fabric, in any direction, and did so in
+    /// the fabric's [mode](Self::mode).
     #[track_caller]
     pub fn assert_carried(&self, messages: u64, bytes: u64) {
-        let totals = &self.status()["totals"];
+        let status = self.status();
+        let totals = &status["totals"];
         let reached = |counter: &str, least| totals[counter].as_u64().is_some_and(|n| n >= least);
         assert!(
             reached("messages_sent", messages) && reached("bytes_sent", bytes),
             "expected at least {messages} messages and {bytes} bytes, but the totals are {totals:#}"
         );
+        if let Some(mode) = self.mode {
+            mode.assert_was_used(&status["tenants"][0], bytes);
+        }
     }
 
     /// Everything under the fabric's directory that is not a directory, sorted, as relative paths.
