@@ -32,8 +32,12 @@ fn draw(
     let bold = TextStyle::from(("sans-serif", 17, FontStyle::Bold));
     for (panel, outcome) in image.split_evenly((outcomes.len(), 1)).iter().zip(outcomes) {
         let row = outcome.row;
-        let better = if matches!(row.target, Target::AtMost(_)) { "lower" } else { "higher" };
-        panel.draw_text(&format!("{} ({better} is better)", row.title), &bold, (12, 10))?;
+        let better = match row.target {
+            Target::AtMost(_) => " (lower is better)",
+            Target::AtLeast(_) => " (higher is better)",
+            Target::None => "",
+        };
+        panel.draw_text(&format!("{}{better}", row.title), &bold, (12, 10))?;
 
         let (ours, peer) = (outcome.ours.median(), outcome.peer.median());
         let bars = [(32, "cordage", ours, OURS), (56, row.peer_name, peer, PEER)];

@@ -1,7 +1,7 @@
 //! Outcomes as a table and as JSON.
 
 use crate::Outcome;
-use crate::row::Samples;
+use crate::row::{Samples, Target};
 
 /// What goes above the table's [lines](line()).
 pub fn heading(rounds: usize) -> String {
@@ -22,13 +22,17 @@ pub fn line(outcome: &Outcome) -> String {
         &spread(&outcome.peer),
         &figure(outcome.ratio()),
         &outcome.row.target.to_string(),
-        if outcome.meets_target() { "met" } else { "MISSED" },
+        match (outcome.row.target, outcome.meets_target()) {
+            (Target::None, _) => "-",
+            (_, true) => "met",
+            (_, false) => "MISSED",
+        },
         outcome.row.peer_name,
     ])
 }
 
 fn layout([name, unit, ours, peer, ratio, target, verdict, peer_name]: [&str; 8]) -> String {
-    format!("{name:10} {unit:5} {ours:20} {peer:20} {ratio:7} {target:13} {verdict:8} {peer_name}")
+    format!("{name:15} {unit:5} {ours:20} {peer:20} {ratio:7} {target:13} {verdict:8} {peer_name}")
 }
 
 /// A row as one line of JSON.

@@ -60,6 +60,8 @@ impl Row {
 pub(crate) enum Target {
     AtMost(f64),
     AtLeast(f64),
+    /// The row is an experiment.
+    None,
 }
 
 impl fmt::Display for Target {
@@ -67,6 +69,7 @@ impl fmt::Display for Target {
         f.pad(&match self {
             Self::AtMost(bound) => format!("at most {bound}"),
             Self::AtLeast(bound) => format!("at least {bound}"),
+            Self::None => "none".to_owned(),
         })
     }
 }
@@ -105,6 +108,7 @@ impl Outcome {
         match self.row.target {
             Target::AtMost(bound) => self.ratio() <= bound,
             Target::AtLeast(bound) => self.ratio() >= bound,
+            Target::None => true,
         }
     }
 }

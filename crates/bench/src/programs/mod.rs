@@ -5,7 +5,7 @@ pub(crate) mod mpi;
 pub(crate) mod perftest;
 pub(crate) mod ucx;
 
-use cordage_testkit::{Command, Output};
+use cordage_testkit::{Command, Fabric, Mode, Output, Setup};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 /// What one run of a point-to-point test found.
@@ -22,6 +22,12 @@ impl Rate {
     pub(crate) fn gigabytes_per_second(&self) -> f64 {
         self.messages_per_second * self.message_bytes as f64 / 1e9
     }
+}
+
+/// A managed fabric in this mode, or else one without a daemon.
+fn fabric(mode: Option<Mode>) -> Fabric {
+    let managed = |mode| Setup::default().start_in(mode).expect("this machine offers the mode");
+    mode.map_or_else(Fabric::embedded, managed)
 }
 
 /// Runs a server and its client on a CPU each, the same two for every program.

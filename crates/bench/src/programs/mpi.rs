@@ -2,19 +2,31 @@
 
 use std::time::{Duration, Instant};
 
-use cordage_testkit::{Command, Fabric, hpcc};
+use cordage_testkit::{Command, Fabric, Mode, hpcc};
 
 use super::{Rate, numbers};
 
 /// What carries the messages.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Transport {
     /// UCX, allowed nothing but verbs on cordage.
     Cordage,
+    /// The same, under a daemon.
+    Managed(Mode),
     /// Open MPI's own shared memory.
     Vader,
     /// Open MPI's own TCP, on loopback.
     Tcp,
+}
+
+impl Transport {
+    fn is_ours(self) -> bool {
+        matches!(self, Self::Cordage | Self::Managed(_))
+    }
+
+    fn fabric(self) -> Fabric {
+        super::fabric(if let Self::Managed(mode) = self { Some(mode) } else { None })
+    }
 }
 
 /// Half a round trip, in microseconds.
@@ -24,10 +36,10 @@ pub(crate) fn latency(transport: Transport, bytes: u64, repeats: u64) -> f64 {
 
 /// The rate at which one message goes back and forth.
 pub(crate) fn ping_pong(transport: Transport, bytes: u64, repeats: u64) -> Rate {
-    let fabric = Fabric::new();
+    let fabric = transport.fabric();
     let options = format!("-l {bytes} -u {bytes} -n {repeats} -p 0 -o np.out");
     mpirun(&fabric, transport).arg("NPopenmpi").words(&options).succeed();
-    if transport == Transport::Cordage {
+    if transport.is_ours() {
         fabric.assert_carried(repeats, repeats * bytes);
     }
     // The time is rounded to 10 ns, so the throughput, in units of 2^20 bits, says more.
@@ -37,13 +49,13 @@ pub(crate) fn ping_pong(transport: Transport, bytes: u64, repeats: u64) -> Rate 
 
 /// How long a whole hpcc job takes, start-up included, in seconds.
 pub(crate) fn hpcc_seconds(transport: Transport) -> f64 {
-    let fabric = Fabric::new();
+    let fabric = transport.fabric();
     hpcc::prepare(&fabric, 2000, [1, 2]);
     let start = Instant::now();
     mpirun(&fabric, transport).arg("hpcc").timeout(Duration::from_secs(300)).succeed();
     let elapsed = start.elapsed();
     hpcc::assert_passed(&fabric);
-    if transport == Transport::Cordage {
+    if transport.is_ours() {
         fabric.assert_carried(1000, 1 << 20);
     }
     elapsed.as_secs_f64()
@@ -51,7 +63,7 @@ pub(crate) fn hpcc_seconds(transport: Transport) -> f64 {
 
 fn mpirun(fabric: &Fabric, transport: Transport) -> Command {
     let mpirun = match transport {
-        Transport::Cordage => fabric
+        Transport::Cordage | Transport::Managed(_) => fabric
             .run("mpirun")
             .words("--mca pml ucx --mca btl self")
             .words("-x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_NET_DEVICES=cordage0:1"),

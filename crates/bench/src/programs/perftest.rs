@@ -1,26 +1,52 @@
 //! perftest on cordage, with its default settings.
 
-use cordage_testkit::Fabric;
+use cordage_testkit::Mode;
 
-use super::{Rate, numbers, pinned_pair};
+use super::{Rate, fabric, numbers, pinned_pair};
 
-/// The median half round trip, in microseconds.
-pub(crate) fn latency(program: &str, bytes: u64, iterations: u64) -> f64 {
-    let [_bytes, _iterations, _min, _max, median, _mean, _deviation, _p99, _p999] =
-        numbers(&run(program, bytes, iterations));
-    median
+/// One of the programs, and how it is run.
+#[derive(Clone, Copy)]
+pub(crate) struct Perftest {
+    program: &'static str,
+    mode: Option<Mode>,
+    options: &'static str,
 }
 
-/// The mean rate of a one-way stream.
-pub(crate) fn rate(program: &str, bytes: u64, iterations: u64) -> Rate {
-    let [_bytes, _iterations, _peak, _mean, millions] = numbers(&run(program, bytes, iterations));
-    Rate { messages_per_second: millions * 1e6, message_bytes: bytes }
-}
+impl Perftest {
+    /// Polling, on a fabric without a daemon.
+    pub(crate) const fn new(program: &'static str) -> Self {
+        Self { program, mode: None, options: "" }
+    }
 
-fn run(program: &str, bytes: u64, iterations: u64) -> String {
-    let fabric = Fabric::new();
-    let port = fabric.free_port();
-    let options = format!("-d cordage0 -F -s {bytes} -n {iterations} -p {port}");
-    let server = fabric.run(program).words(&options);
-    pinned_pair(server.clone(), port, server.arg("127.0.0.1")).stdout
+    pub(crate) fn in_mode(self, mode: Mode) -> Self {
+        Self { mode: Some(mode), ..self }
+    }
+
+    /// Sleeping on completion events.
+    pub(crate) fn on_events(self) -> Self {
+        Self { options: "-e", ..self }
+    }
+
+    /// The median half round trip, in microseconds.
+    pub(crate) fn latency(self, bytes: u64, iterations: u64) -> f64 {
+        let [_bytes, _iterations, _min, _max, median, _mean, _deviation, _p99, _p999] =
+            numbers(&self.run(bytes, iterations));
+        median
+    }
+
+    /// The mean rate of a one-way stream.
+    pub(crate) fn rate(self, bytes: u64, iterations: u64) -> Rate {
+        let [_bytes, _iterations, _peak, _mean, millions] = numbers(&self.run(bytes, iterations));
+        Rate { messages_per_second: millions * 1e6, message_bytes: bytes }
+    }
+
+    fn run(self, bytes: u64, iterations: u64) -> String {
+        let fabric = fabric(self.mode);
+        let port = fabric.free_port();
+        let options = format!("-d cordage0 -F -s {bytes} -n {iterations} -p {port}");
+        let server = fabric.run(self.program).words(&options).words(self.options);
+        let output = pinned_pair(server.clone(), port, server.arg("127.0.0.1"));
+        fabric.assert_carried(iterations, iterations * bytes);
+        output.stdout
+    }
 }

@@ -24,7 +24,7 @@ pub(crate) fn rate(transport: Transport, bytes: u64, iterations: u64) -> Rate {
 }
 
 fn run(transport: Transport, test: &str, bytes: u64, iterations: u64) -> [f64; 8] {
-    let fabric = Fabric::new();
+    let fabric = Fabric::embedded();
     let port = fabric.free_port();
     let server = fabric.plain("ucx_perftest").words(&format!("-p {port}"));
     let server = match transport {

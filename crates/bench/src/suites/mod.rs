@@ -1,5 +1,7 @@
 //! The suites, one a file.
 
+mod cord;
+mod gate;
 mod gate_steps;
 mod mpi;
 mod verbs;
@@ -7,4 +9,5 @@ mod verbs;
 use crate::Suite;
 
 /// Every suite.
-pub static SUITES: &[Suite] = &[verbs::SUITE, mpi::SUITE, gate_steps::SUITE];
+pub static SUITES: &[Suite] =
+    &[verbs::SUITE, mpi::SUITE, gate::SUITE, cord::SUITE, gate_steps::SUITE];

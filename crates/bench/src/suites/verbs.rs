@@ -1,7 +1,7 @@
 //! Stock perftest on cordage against `ucx_perftest`.
 
 use crate::programs::ucx::Transport::{SharedMemory, Tcp};
-use crate::programs::{perftest, ucx};
+use crate::programs::{perftest::Perftest, ucx};
 use crate::row::Target::{AtLeast, AtMost};
 use crate::{Row, Suite};
 
@@ -22,7 +22,7 @@ pub(super) const SUITE: Suite = Suite {
             name: "send_lat",
             title: "SEND latency, 8 B",
             unit: "us",
-            ours: || perftest::latency("ib_send_lat", SMALL, ROUND_TRIPS),
+            ours: || Perftest::new("ib_send_lat").latency(SMALL, ROUND_TRIPS),
             peer: || ucx::latency(SharedMemory, SMALL, ROUND_TRIPS),
             peer_name: "UCX tag_lat, shared memory",
             target: AtMost(1.5),
@@ -31,7 +31,7 @@ pub(super) const SUITE: Suite = Suite {
             name: "send_rate",
             title: "SEND rate, 8 B",
             unit: "M/s",
-            ours: || perftest::rate("ib_send_bw", SMALL, SMALL_MESSAGES).millions_per_second(),
+            ours: || Perftest::new("ib_send_bw").rate(SMALL, SMALL_MESSAGES).millions_per_second(),
             peer: || ucx::rate(SharedMemory, SMALL, SMALL_MESSAGES).millions_per_second(),
             peer_name: "UCX tag_bw, shared memory",
             target: AtLeast(0.8),
@@ -43,7 +43,7 @@ pub(super) const SUITE: Suite = Suite {
             name: "write_lat",
             title: "WRITE latency, 8 B",
             unit: "us",
-            ours: || perftest::latency("ib_write_lat", SMALL, SLOW_ROUND_TRIPS),
+            ours: || Perftest::new("ib_write_lat").latency(SMALL, SLOW_ROUND_TRIPS),
             peer: || ucx::latency(Tcp, SMALL, SLOW_ROUND_TRIPS),
             peer_name: "UCX tag_lat, TCP",
             target: AtMost(0.33),
@@ -63,6 +63,6 @@ const fn bandwidth(name: &'static str, title: &'static str, ours: fn() -> f64, l
     }
 }
 
-fn stream(program: &str) -> f64 {
-    perftest::rate(program, LARGE, LARGE_MESSAGES).gigabytes_per_second()
+fn stream(program: &'static str) -> f64 {
+    Perftest::new(program).rate(LARGE, LARGE_MESSAGES).gigabytes_per_second()
 }
