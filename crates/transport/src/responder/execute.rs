@@ -1,5 +1,7 @@
 //! Carrying out the frame that is next in sequence.
 
+use std::sync::atomic::Ordering;
+
 use cordage_ring::Bytes;
 
 use super::reply::{Response, Source};
@@ -140,8 +142,11 @@ impl<R: Default> Responder<R> {
         host.count(Counter::Served, 1);
         host.count(Counter::BytesAccepted, message.total.into());
         if qp.config.service.is_reliable() && self.responses.is_empty() {
-            // Whoever sees the completion may exit at once, and the peer must still learn of it.
-            host.publish_ack((self.expected + packets) & MASK_24);
+            // Whoever sees the completion may exit at once, and the peer must still learn of it. Or
+            // it may answer at once, and the answer must not arrive before the acknowledgement.
+            let next = (self.expected + packets) & MASK_24;
+            qp.ack_due.store(next, Ordering::Release);
+            host.publish_ack(next);
         }
         if completes {
             let opcode = if op == Op::Send { Opcode::Receive } else { Opcode::ReceiveWrite };
