@@ -71,9 +71,17 @@ pub fn send(socket: BorrowedFd<'_>, packet: &[u8], fds: &[BorrowedFd<'_>]) -> io
     Ok(())
 }
 
-/// Sends a request that has no reply.
+/// Sends a request without waiting for a reply.
 pub fn tell(socket: BorrowedFd<'_>, request: &Request) -> io::Result<()> {
     encode(request)?.iter().try_for_each(|packet| send(socket, packet, &[]))
+}
+
+/// Sends a short request that has no reply and may be lost. It neither waits nor allocates.
+pub fn hint(socket: BorrowedFd<'_>, request: &Request) {
+    let mut packet = [0; 16];
+    if let Ok(packet) = postcard::to_slice(&(VERSION, 0u8, request), &mut packet) {
+        let _ = net::send(socket, packet, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    }
 }
 
 /// Sends a request and waits for the reply. A reply of another version is `InvalidData`.

@@ -73,7 +73,7 @@ impl Daemon {
     pub(crate) fn nudge(&self, id: EndpointId) {
         // It is a hint, for which nobody waits in line.
         if let Some(_turn) = self.turn.try_lock() {
-            let _ = socket::tell(self.as_fd(), &Request::Nudge(id));
+            socket::hint(self.as_fd(), &Request::Nudge(id));
         }
     }
 
