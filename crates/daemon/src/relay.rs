@@ -102,7 +102,8 @@ impl Fabric {
         times.min()
     }
 
-    fn serve(&mut self, now: u64, id: EndpointId) -> bool {
+    /// Gives one member a turn. Returns whether anything was forwarded.
+    pub(crate) fn serve(&mut self, now: u64, id: EndpointId) -> bool {
         if self.members.get(&id).is_some_and(|member| !member.marks().is_empty()) {
             let outbox = self.members[&id].outbox.inbox.clone();
             outbox.head.marks.take(|lane| {

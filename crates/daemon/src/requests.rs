@@ -212,6 +212,10 @@ impl Fabric {
         let not_now = || refusal(libc::EAGAIN, "the link cannot be promoted now");
         let crossing =
             self.members[&id].seat.to(self.within_reach(id, to).ok_or_else(not_now)?.seat);
+        // The request can overtake the link's first frames, which are what makes its route.
+        let now = crate::now();
+        self.wake(now, id);
+        self.serve(now, id);
         let me = &self.members[&id];
         let gated = |route: &&Route| route.has_gate() || route.loading;
         let into =
