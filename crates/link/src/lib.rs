@@ -21,6 +21,7 @@ pub mod outbound;
 pub mod record;
 pub mod socket;
 pub mod status;
+mod stores;
 
 use std::num::NonZeroU32;
 

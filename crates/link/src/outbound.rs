@@ -11,7 +11,8 @@ use cordage_ring::{Bytes, Corrupt, Producer, Space};
 use cordage_transport::Denied;
 use cordage_transport::frame::{BASE_PAYLOAD, Header};
 
-use crate::record::{DEDICATED_PAYLOAD, GAP, SMALL_PAYLOAD, tag};
+use crate::record::{DEDICATED_PAYLOAD, GAP, tag};
+use crate::stores::{BULK, Stores};
 use crate::{Door, clock, inbox};
 
 /// The most records that are kept for a full ring. More are lost, as any frame may be.
@@ -73,6 +74,7 @@ pub struct Outbound {
     dedicated: Option<Dedicated>,
     /// The bytes written to rings that have since been given up.
     written_before: u64,
+    stores: Stores,
     /// Records that must go out even if their sender is gone by then. They go first.
     kept: VecDeque<(u8, Box<[u8]>)>,
 }
@@ -164,10 +166,29 @@ impl Outbound {
         len: usize,
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Pushed {
-        let (tag, gap) =
-            if len > SMALL_PAYLOAD { (tag::ALIGNED_FRAME, GAP) } else { (tag::FRAME, 0) };
-        self.push(tag, size_of::<Header>() + gap + len, |space| {
-            fill(space.put(*header).split(gap).1)
+        // The reader is polling the first line, and would take it back between stores that are far apart.
+        // So it is written last, and all at once.
+        const HEADER: usize = size_of::<Header>();
+        if len <= GAP {
+            return self.push_with(tag::FRAME, HEADER + len, #[inline(always)] |space, _| {
+                let mut payload = [0; GAP];
+                fill(Space::from(&mut payload[..len]))?;
+                let rest = space.put(*header);
+                match len {
+                    GAP => rest.put(payload),
+                    _ => payload[..len].iter().fold(rest, |rest, byte| rest.put(*byte)),
+                };
+                Ok(())
+            });
+        }
+        self.push_with(tag::ALIGNED_FRAME, HEADER + GAP + len, #[inline(always)] |space, stores| {
+            let (first_line, payload) = space.split(HEADER + GAP);
+            match len < BULK {
+                true => fill(payload)?,
+                false => stores.write(len, |streaming| fill(payload.streaming(streaming)))?,
+            }
+            first_line.put(*header);
+            Ok(())
         })
     }
 
@@ -179,6 +200,11 @@ impl Outbound {
         len: usize,
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Pushed {
+        self.push_with(tag, len, |space, _| fill(space))
+    }
+
+    #[inline(always)]
+    fn push_with(&mut self, tag: u8, len: usize, fill: impl FnOnce(Space<'_>, &mut Stores) -> Result<(), Denied>) -> Pushed {
         if self.has_kept() && !self.flush_kept() {
             return Pushed::Full;
         }
@@ -186,12 +212,7 @@ impl Outbound {
     }
 
     #[inline(always)]
-    fn append(
-        &mut self,
-        tag: u8,
-        len: usize,
-        fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
-    ) -> Pushed {
+    fn append(&mut self, tag: u8, len: usize, fill: impl FnOnce(Space<'_>, &mut Stores) -> Result<(), Denied>) -> Pushed {
         if self.dedicated.as_ref().is_some_and(|dedicated| !dedicated.in_use) && !self.switch() {
             return Pushed::Full;
         }
@@ -202,7 +223,7 @@ impl Outbound {
             (None, Some(Lane { producer, door, index })) => (producer, Some((door, *index))),
             (None, None) => return Pushed::Lost,
         };
-        let pushed = producer.push(tag, len, fill);
+        let pushed = producer.push(tag, len, #[inline(always)] |space| fill(space, &mut self.stores));
         if let Some((door, lane)) = mark {
             door.inbox.head.marks.add(lane);
         }
@@ -312,7 +333,7 @@ impl Outbound {
     #[cold]
     pub fn flush_kept(&mut self) -> bool {
         while let Some((tag, bytes)) = self.kept.pop_front() {
-            if self.append(tag, bytes.len(), copy_of((*bytes).into())) == Pushed::Full {
+            if self.append(tag, bytes.len(), |space, _| copy_of((*bytes).into())(space)) == Pushed::Full {
                 self.kept.push_front((tag, bytes));
                 return false;
             }

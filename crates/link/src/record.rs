@@ -20,9 +20,8 @@ pub mod tag {
     pub const GATE: u8 = 5;
 }
 
+/// What a header leaves of its cache line. A larger payload starts on the next.
 pub const GAP: usize = 8;
-/// Larger payloads are worth aligning.
-pub const SMALL_PAYLOAD: usize = 256;
 /// The payload of a frame on a dedicated ring: small enough that the two copies overlap.
 pub const DEDICATED_PAYLOAD: usize = 32 << 10;
 /// The length of every management datagram.

@@ -12,6 +12,8 @@ use crate::view::{Bytes, Space};
 
 const LINE: u64 = 64;
 const WORD: u64 = 8;
+/// How far ahead of its records the producer asks for lines.
+const AHEAD: u64 = 8 * LINE;
 const VALID: u64 = 1 << 31;
 const TAG_SHIFT: u32 = 24;
 const LEN_MASK: u64 = (1 << TAG_SHIFT) - 1;
@@ -122,6 +124,17 @@ pub(crate) fn is_stamped(word: u64, position: u64) -> bool {
     word & !(VALID - 1) == stamp(position)
 }
 
+/// Starts taking a line from the consumer's cache, so that a later store need not wait for it.
+#[inline]
+fn prefetch_for_writing(line: *mut AtomicU64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing and never faults. Processors without it take it for a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, preserves_flags, nomem));
+    }
+    let _ = line;
+}
+
 #[inline]
 fn footprint(len: u64) -> u64 {
     (WORD + len).next_multiple_of(LINE)
@@ -190,6 +203,9 @@ impl Producer {
         let word = stamp(self.head) | u64::from(tag) << TAG_SHIFT | len;
         self.ring.word(self.head).store(word, Ordering::Release);
         self.head = next;
+        if next + AHEAD < self.limit {
+            prefetch_for_writing(self.ring.address(next + AHEAD));
+        }
     }
 
     /// The bytes written so far, padding included.

@@ -73,6 +73,7 @@ impl<'a> From<&'a [u8]> for Bytes<'a> {
 pub struct Space<'a> {
     start: *mut u8,
     len: usize,
+    streaming: bool,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -81,7 +82,7 @@ impl<'a> Space<'a> {
     /// `start` must be writable for `len` bytes, and not otherwise used by this process, throughout `'a`.
     #[inline]
     pub(crate) unsafe fn new(start: *mut u8, len: usize) -> Self {
-        Self { start, len, borrow: PhantomData }
+        Self { start, len, streaming: false, borrow: PhantomData }
     }
 
     /// The number of bytes.
@@ -110,13 +111,45 @@ impl<'a> Space<'a> {
         (Self { len: mid, ..self }, rest)
     }
 
+    /// Says whether it is best written by stores that bypass the cache.
+    #[inline]
+    pub fn streaming(self, streaming: bool) -> Self {
+        Self { streaming, ..self }
+    }
+
+    /// See [`Space::streaming`]. Whoever uses such stores must fence them.
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        self.streaming
+    }
+
     /// Copies as much of `from` as fits to the front, and returns the rest of the space.
     #[inline]
     pub fn fill(self, from: Bytes<'_>) -> Self {
         let (front, rest) = self.split(from.len);
+        #[cfg(target_arch = "x86_64")]
+        if front.streaming && front.start.addr().is_multiple_of(16) {
+            front.stream(from);
+            return rest;
+        }
         // SAFETY: both views cover `front.len` bytes, and a space overlaps no other view.
         unsafe { ptr::copy_nonoverlapping(from.start, front.start, front.len) };
         rest
+    }
+
+    /// Fills an aligned space from at least as many bytes, past the cache.
+    #[cfg(target_arch = "x86_64")]
+    fn stream(self, from: Bytes<'_>) {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        let whole = self.len & !15;
+        // SAFETY: both views cover `self.len` bytes, the stores are aligned, and they are fenced.
+        unsafe {
+            for at in (0..whole).step_by(16) {
+                _mm_stream_si128(self.start.add(at).cast(), _mm_loadu_si128(from.start.add(at).cast()));
+            }
+            _mm_sfence();
+            ptr::copy_nonoverlapping(from.start.add(whole), self.start.add(whole), self.len - whole);
+        }
     }
 
     /// Writes a value at the front, and returns the rest of the space.
@@ -135,6 +168,6 @@ impl<'a> Space<'a> {
 impl<'a> From<&'a mut [u8]> for Space<'a> {
     #[inline]
     fn from(slice: &'a mut [u8]) -> Self {
-        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+        Self { start: slice.as_mut_ptr(), len: slice.len(), streaming: false, borrow: PhantomData }
     }
 }

@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cordage_link::clock;
-use cordage_link::record::SMALL_PAYLOAD;
 
 use super::peer::{Peer, Sending};
 use super::{Endpoint, Task};
@@ -17,6 +16,8 @@ const LINGER: Duration = Duration::from_secs(1);
 /// This many frames with no poll between them go through a gate at once. Later ones go in batches.
 const BURST: u32 = 2;
 const BATCH: u32 = 32;
+/// In a batch, each this many bytes count as one more frame.
+const BYTES_AS_FRAME: usize = 2048;
 
 impl Endpoint {
     /// Puts a queue pair in line for a link: at the front if it has lost its turn for want of room.
@@ -49,7 +50,7 @@ impl Endpoint {
     #[inline(never)]
     fn dispatch_gated(&self, peer: &Peer, sending: &mut Sending, len: usize, more: bool) {
         sending.burst = sending.burst.saturating_add(1);
-        sending.batched += 1 + (len / (8 * SMALL_PAYLOAD)) as u32;
+        sending.batched += 1 + (len / BYTES_AS_FRAME) as u32;
         let streaming = sending.burst > BURST && self.door.is_attended();
         let waits = (more || streaming) && sending.batched < BATCH;
         if !waits {

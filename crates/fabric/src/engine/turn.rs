@@ -139,7 +139,7 @@ impl Memory for Turn<'_> {
     #[inline(always)]
     fn read(&self, domain: u32, at: Remote, need: Access, into: Space<'_>) -> Result<(), Denied> {
         // SAFETY: a standing key grants the source, and the space is ours to write.
-        let copy = |from: *mut u8| unsafe { guarded::copy(into.as_ptr(), from, into.len()) };
+        let copy = |from: *mut u8| unsafe { guarded::copy_or_stream(into.as_ptr(), from, into.len(), into.is_streaming()) };
         self.endpoint.keys.with(self.scope(domain), at, into.len(), need, copy)
     }
 

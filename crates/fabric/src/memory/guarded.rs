@@ -19,8 +19,8 @@ global_asm!(include_str!("guarded_aarch64.s"));
 // Each returns 0, or 1 after a fault.
 unsafe extern "C" {
     fn cordage_guarded_start();
-    /// May store a byte twice, and in any order. `wide` allows AVX.
-    fn cordage_guarded_copy(to: *mut u8, from: *const u8, len: usize, wide: bool) -> u32;
+    /// May store a byte twice, and in any order. `way` is 1 to allow AVX, and 2 to bypass the cache too.
+    fn cordage_guarded_copy(to: *mut u8, from: *const u8, len: usize, way: u8) -> u32;
     /// One load and one store, of 1, 4 or 8 bytes.
     fn cordage_guarded_move(to: *mut u8, from: *const u8, len: usize) -> u32;
     fn cordage_guarded_compare_swap(word: *mut u64, old: u64, new: u64, found: *mut u64) -> u32;
@@ -43,12 +43,22 @@ fn outcome(faulted: u32) -> Result<(), Denied> {
 /// Each range must be one that the caller may use that way, unless it is unmapped or protected.
 #[inline]
 pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Denied> {
+    // SAFETY: the caller's promise.
+    unsafe { copy_or_stream(to, from, len, false) }
+}
+
+/// The same, by stores that bypass the cache if `streaming`.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline]
+pub(crate) unsafe fn copy_or_stream(to: *mut u8, from: *const u8, len: usize, streaming: bool) -> Result<(), Denied> {
     #[cfg(target_arch = "x86_64")]
     let wide = len > 64 && std::is_x86_feature_detected!("avx2");
     #[cfg(not(target_arch = "x86_64"))]
     let wide = false;
     // SAFETY: the caller's promise.
-    outcome(unsafe { cordage_guarded_copy(to, from, len, wide) })
+    outcome(unsafe { cordage_guarded_copy(to, from, len, u8::from(wide) << u8::from(streaming)) })
 }
 
 /// How many bytes at the end of a write are stored last, and at once. Programs watch the last byte, or

@@ -36,6 +36,7 @@ cordage_entry cordage_guarded_copy
 .Lover_16:
     cmp rdx, 128
     jb .Lby_16
+    movzx r9d, cl
     test cl, cl
     jnz .Lby_128
 .Lby_16:
@@ -55,17 +56,23 @@ cordage_entry cordage_guarded_copy
     // An unaligned front, aligned stores, and an unaligned back that overlaps them.
     lea r8, [rsi + rdx - 128]
     lea rdx, [rdi + rdx - 128]
-    vmovdqu ymm0, [rsi]
-    vmovdqu [rdi], ymm0
     mov rcx, rdi
     neg rcx
     and ecx, 31
+    jz .Laligned
+    vmovdqu ymm0, [rsi]
+    vmovdqu [rdi], ymm0
     add rdi, rcx
     add rsi, rcx
+.Laligned:
     cmp rdi, rdx
     jae .Lback_128
+    cmp r9b, 1
+    jne .Lstream_128
 .p2align 5
 .Lnext_128:
+    prefetcht0 [rsi + 1024]
+    prefetcht0 [rsi + 1088]
     vmovdqu ymm0, [rsi]
     vmovdqu ymm1, [rsi + 32]
     vmovdqu ymm2, [rsi + 64]
@@ -87,6 +94,28 @@ cordage_entry cordage_guarded_copy
     vmovdqu [rdx + 32], ymm1
     vmovdqu [rdx + 64], ymm2
     vmovdqu [rdx + 96], ymm3
+    vzeroupper
+    ret
+.p2align 5
+.Lstream_128:
+    vmovdqu ymm0, [rsi]
+    vmovdqu ymm1, [rsi + 32]
+    vmovdqu ymm2, [rsi + 64]
+    vmovdqu ymm3, [rsi + 96]
+    vmovntdq [rdi], ymm0
+    vmovntdq [rdi + 32], ymm1
+    vmovntdq [rdi + 64], ymm2
+    vmovntdq [rdi + 96], ymm3
+    sub rsi, -128
+    sub rdi, -128
+    cmp rdi, rdx
+    jbe .Lstream_128
+    sfence
+    // An ordinary store would have to fetch a line that has just been streamed.
+    sub rdx, -128
+    cmp rdi, rdx
+    lea rdx, [rdx - 128]
+    jb .Lback_128
     vzeroupper
     ret
 
@@ -116,6 +145,7 @@ cordage_entry cordage_guarded_compare_swap
     ret
 
 cordage_entry cordage_guarded_fault
+    sfence
     mov eax, 1
     ret
 .purgem cordage_entry
