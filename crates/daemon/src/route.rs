@@ -194,9 +194,9 @@ impl Route {
             }
             let (mut held, mut len) = (Rest::Empty, 0);
             let step = self.uplink.step(&outbox.inbox, |arrival| {
-                let (header, bytes) = match &arrival {
-                    Arrival::Frame(header, payload) => (Some(header), *payload),
-                    Arrival::Management(bytes) => (None, *bytes),
+                let (header, bytes) = match arrival {
+                    Arrival::Frame(header, payload) => (Some(header), payload),
+                    Arrival::Management(bytes) => (None, bytes),
                 };
                 len = header.map_or(0, |_| bytes.len());
                 self.delivery

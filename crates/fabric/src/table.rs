@@ -14,13 +14,13 @@ impl<T: Default> Table<T> {
     }
 
     /// The slot, if it exists yet. Any index may be given.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, index: usize) -> Option<&T> {
         Some(&self.0.get(index / CHUNK)?.get()?[index % CHUNK])
     }
 
     /// The slot, which must be within the table's length.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn slot(&self, index: usize) -> &T {
         let make = || Box::new(std::array::from_fn(|_| T::default()));
         &self.0[index / CHUNK].get_or_init(make)[index % CHUNK]

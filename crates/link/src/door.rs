@@ -21,7 +21,7 @@ impl Door {
     }
 
     /// Wakes the reader if it is asleep, after something has been published for it.
-    #[inline]
+    #[inline(always)]
     pub fn notify(&self) {
         if self.ringer.must_ring(&self.inbox.head.attention) {
             self.bell.ring();

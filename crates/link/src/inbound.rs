@@ -12,7 +12,7 @@ use crate::record::{DATAGRAM_LEN, GAP, tag};
 
 /// A record, checked as far as a link can check it.
 pub enum Arrival<'a> {
-    Frame(Header, Bytes<'a>),
+    Frame(&'a Header, Bytes<'a>),
     Management(Bytes<'a>),
 }
 
@@ -65,6 +65,12 @@ impl Inbound {
         }
     }
 
+    /// Starts fetching the lines that come next.
+    #[inline]
+    pub fn prefetch(&mut self) {
+        self.consumer().into_iter().for_each(|consumer| consumer.prefetch());
+    }
+
     /// Whether there is a record to read in the ring in use.
     pub fn has_record(&mut self) -> bool {
         self.consumer().is_some_and(|consumer| consumer.has_record())
@@ -78,16 +84,27 @@ impl Inbound {
         deliver: impl FnOnce(Arrival<'_>) -> bool,
     ) -> Step {
         let Some(consumer) = self.consumer() else { return Step::Empty };
-        let popped = consumer.pop_if(|tag, bytes| {
-            let taken = deliver(match (tag, bytes.take::<Header>()) {
-                (tag::FRAME | tag::ALIGNED_FRAME, Some((header, rest))) => {
-                    Arrival::Frame(header, rest.split(usize::from(tag) * GAP).1)
-                }
-                (tag::MANAGEMENT, _) if bytes.len() == DATAGRAM_LEN => Arrival::Management(bytes),
-                _ => return (Err((tag, bytes.take::<u32>().map(|(word, _)| word as usize))), true),
-            });
-            (Ok(if taken { Step::Delivered } else { Step::Held }), taken)
-        });
+        let popped = consumer.pop_if(
+            #[inline(always)]
+            |tag, bytes| {
+                let front = bytes.take::<Header>();
+                let taken = deliver(match (tag, &front) {
+                    (tag::FRAME | tag::ALIGNED_FRAME, Some((header, rest))) => {
+                        Arrival::Frame(header, rest.split(usize::from(tag) * GAP).1)
+                    }
+                    (tag::MANAGEMENT, _) if bytes.len() == DATAGRAM_LEN => {
+                        Arrival::Management(bytes)
+                    }
+                    _ => {
+                        return (
+                            Err((tag, bytes.take::<u32>().map(|(word, _)| word as usize))),
+                            true,
+                        );
+                    }
+                });
+                (Ok(if taken { Step::Delivered } else { Step::Held }), taken)
+            },
+        );
         match popped {
             Ok(None) if self.dedicated().is_some_and(|slot| slot >= DEDICATED) => self.check_gate(),
             Ok(None) => Step::Empty,
@@ -145,6 +162,15 @@ impl Inbound {
     /// Whether the sender is waiting for the room that has just been made, and must be woken.
     #[inline]
     pub fn take_waiter(&mut self) -> bool {
+        // Whoever waits for a large ring has left far more than this to be read, so a look now and then
+        // will find it.
+        const STRIDE: u64 = 16 << 10;
+        let near = |(_, consumer): &(usize, Consumer)| consumer.released() < self.released + STRIDE;
+        (self.left_waiting || !self.dedicated.as_ref().is_some_and(near)) && self.look_for_waiter()
+    }
+
+    #[inline(never)]
+    fn look_for_waiter(&mut self) -> bool {
         let (before, left_waiting) = (self.released, std::mem::take(&mut self.left_waiting));
         let Some(consumer) = self.consumer().filter(|consumer| consumer.released() != before)
         else {

@@ -34,7 +34,7 @@ pub struct Inbox {
     pub head: Head,
     pub lanes: [Lane; LANES],
     pub dedicated: [Dedicated; DEDICATED],
-    pub keys: [PublishedKey; PUBLISHED_KEYS],
+    pub keys: [SharedGrant; PUBLISHED_KEYS],
     pub records: [Record; MAX_QUEUE_PAIRS as usize],
 }
 
@@ -96,9 +96,10 @@ impl Dedicated {
     }
 }
 
-/// A region, as initiators of the shortcut see it. The rest is stable while `key` is not zero.
+/// A region, for those who read it without a lock. The rest is stable while `key` is not zero.
+#[derive(Debug, Default)]
 #[repr(C)]
-pub struct PublishedKey {
+pub struct SharedGrant {
     pub key: AtomicU32,
     pub domain: AtomicU32,
     pub access: AtomicU32,

@@ -170,26 +170,36 @@ impl Outbound {
         // So it is written last, and all at once.
         const HEADER: usize = size_of::<Header>();
         if len <= GAP {
-            return self.push_with(tag::FRAME, HEADER + len, #[inline(always)] |space, _| {
-                let mut payload = [0; GAP];
-                fill(Space::from(&mut payload[..len]))?;
-                let rest = space.put(*header);
-                match len {
-                    GAP => rest.put(payload),
-                    _ => payload[..len].iter().fold(rest, |rest, byte| rest.put(*byte)),
-                };
-                Ok(())
-            });
+            return self.push_with(
+                tag::FRAME,
+                HEADER + len,
+                #[inline(always)]
+                |space, _| {
+                    let mut payload = [0; GAP];
+                    fill(Space::from(&mut payload[..len]))?;
+                    let rest = space.put(*header);
+                    match len {
+                        GAP => rest.put(payload),
+                        _ => payload[..len].iter().fold(rest, |rest, byte| rest.put(*byte)),
+                    };
+                    Ok(())
+                },
+            );
         }
-        self.push_with(tag::ALIGNED_FRAME, HEADER + GAP + len, #[inline(always)] |space, stores| {
-            let (first_line, payload) = space.split(HEADER + GAP);
-            match len < BULK {
-                true => fill(payload)?,
-                false => stores.write(len, |streaming| fill(payload.streaming(streaming)))?,
-            }
-            first_line.put(*header);
-            Ok(())
-        })
+        self.push_with(
+            tag::ALIGNED_FRAME,
+            HEADER + GAP + len,
+            #[inline(always)]
+            |space, stores| {
+                let (first_line, payload) = space.split(HEADER + GAP);
+                match len < BULK {
+                    true => fill(payload)?,
+                    false => stores.write(len, |streaming| fill(payload.streaming(streaming)))?,
+                }
+                first_line.put(*header);
+                Ok(())
+            },
+        )
     }
 
     /// Appends any record.
@@ -204,7 +214,12 @@ impl Outbound {
     }
 
     #[inline(always)]
-    fn push_with(&mut self, tag: u8, len: usize, fill: impl FnOnce(Space<'_>, &mut Stores) -> Result<(), Denied>) -> Pushed {
+    fn push_with(
+        &mut self,
+        tag: u8,
+        len: usize,
+        fill: impl FnOnce(Space<'_>, &mut Stores) -> Result<(), Denied>,
+    ) -> Pushed {
         if self.has_kept() && !self.flush_kept() {
             return Pushed::Full;
         }
@@ -212,7 +227,12 @@ impl Outbound {
     }
 
     #[inline(always)]
-    fn append(&mut self, tag: u8, len: usize, fill: impl FnOnce(Space<'_>, &mut Stores) -> Result<(), Denied>) -> Pushed {
+    fn append(
+        &mut self,
+        tag: u8,
+        len: usize,
+        fill: impl FnOnce(Space<'_>, &mut Stores) -> Result<(), Denied>,
+    ) -> Pushed {
         if self.dedicated.as_ref().is_some_and(|dedicated| !dedicated.in_use) && !self.switch() {
             return Pushed::Full;
         }
@@ -223,7 +243,12 @@ impl Outbound {
             (None, Some(Lane { producer, door, index })) => (producer, Some((door, *index))),
             (None, None) => return Pushed::Lost,
         };
-        let pushed = producer.push(tag, len, #[inline(always)] |space| fill(space, &mut self.stores));
+        let pushed = producer.push(
+            tag,
+            len,
+            #[inline(always)]
+            |space| fill(space, &mut self.stores),
+        );
         if let Some((door, lane)) = mark {
             door.inbox.head.marks.add(lane);
         }
@@ -256,7 +281,7 @@ impl Outbound {
     }
 
     /// Wakes the reader for what has been pushed, or has the gate deliver it.
-    #[inline]
+    #[inline(always)]
     pub fn notify(&mut self) {
         if self.is_gated() {
             self.call_gate();
@@ -333,7 +358,9 @@ impl Outbound {
     #[cold]
     pub fn flush_kept(&mut self) -> bool {
         while let Some((tag, bytes)) = self.kept.pop_front() {
-            if self.append(tag, bytes.len(), |space, _| copy_of((*bytes).into())(space)) == Pushed::Full {
+            if self.append(tag, bytes.len(), |space, _| copy_of((*bytes).into())(space))
+                == Pushed::Full
+            {
                 self.kept.push_front((tag, bytes));
                 return false;
             }

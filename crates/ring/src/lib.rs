@@ -9,6 +9,7 @@ pub mod fork;
 #[cfg(not(loom))]
 pub mod gate;
 mod life;
+mod lock;
 mod ring;
 mod segment;
 mod view;
@@ -16,6 +17,7 @@ mod view;
 pub use attention::{Attention, Lease, Renewal, Ringer};
 pub use bell::Bell;
 pub use life::{Lifeline, Pulse, Watch};
+pub use lock::{Guard, Lock};
 pub use ring::{Consumer, Control, Corrupt, Producer, Ring};
 pub use segment::{Segment, Shared};
 pub use view::{Bytes, Space};

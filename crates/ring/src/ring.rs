@@ -35,6 +35,13 @@ pub struct Control {
 }
 
 impl Control {
+    /// Whether the ring in `data` may have something for its consumer. Any thread may ask.
+    #[inline]
+    pub fn may_have_record(&self, data: &[AtomicU64]) -> bool {
+        let tail = self.tail.load(Ordering::Relaxed);
+        is_stamped(data[(tail / WORD) as usize % data.len()].load(Ordering::Relaxed), tail)
+    }
+
     /// Returns to the initial state. Neither side may be using the ring.
     pub fn reset(&self) {
         self.tail.store(0, Ordering::Relaxed);
@@ -124,13 +131,21 @@ pub(crate) fn is_stamped(word: u64, position: u64) -> bool {
     word & !(VALID - 1) == stamp(position)
 }
 
-/// Starts taking a line from the consumer's cache, so that a later store need not wait for it.
-#[inline]
-fn prefetch_for_writing(line: *mut AtomicU64) {
+/// Starts taking a line from the other side's cache, so that a later load or store need not wait for it.
+#[inline(always)]
+fn prefetch<const WRITE: bool>(line: *mut AtomicU64) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing and never faults. Processors without it take it for a no-op.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, preserves_flags, nomem));
+        use std::arch::asm;
+        match WRITE {
+            true => {
+                asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, preserves_flags, nomem))
+            }
+            false => {
+                asm!("prefetcht0 [{}]", in(reg) line.addr(), options(nostack, preserves_flags, nomem))
+            }
+        }
     }
     let _ = line;
 }
@@ -204,7 +219,9 @@ impl Producer {
         self.ring.word(self.head).store(word, Ordering::Release);
         self.head = next;
         if next + AHEAD < self.limit {
-            prefetch_for_writing(self.ring.address(next + AHEAD));
+            prefetch::<true>(self.ring.address(next + AHEAD));
+            // Again, in case the consumer has fetched it back.
+            prefetch::<true>(self.ring.address(next + AHEAD / 2));
         }
     }
 
@@ -242,6 +259,12 @@ impl Consumer {
     #[inline(always)]
     pub fn pop<R>(&mut self, read: impl FnOnce(u8, Bytes<'_>) -> R) -> Result<Option<R>, Corrupt> {
         self.pop_if(|tag, bytes| (read(tag, bytes), true))
+    }
+
+    /// Starts fetching the next few lines, for a caller that expects them to have been written.
+    #[inline]
+    pub fn prefetch(&self) {
+        (0..16).for_each(|line| prefetch::<false>(self.ring.address(self.tail + line * LINE)));
     }
 
     /// Whether anything has been written that has not been released.

@@ -145,10 +145,17 @@ impl<'a> Space<'a> {
         // SAFETY: both views cover `self.len` bytes, the stores are aligned, and they are fenced.
         unsafe {
             for at in (0..whole).step_by(16) {
-                _mm_stream_si128(self.start.add(at).cast(), _mm_loadu_si128(from.start.add(at).cast()));
+                _mm_stream_si128(
+                    self.start.add(at).cast(),
+                    _mm_loadu_si128(from.start.add(at).cast()),
+                );
             }
             _mm_sfence();
-            ptr::copy_nonoverlapping(from.start.add(whole), self.start.add(whole), self.len - whole);
+            ptr::copy_nonoverlapping(
+                from.start.add(whole),
+                self.start.add(whole),
+                self.len - whole,
+            );
         }
     }
 

@@ -93,6 +93,8 @@ pub struct Completion {
     pub source_qp: u32,
     /// For a receive, the sender's local identifier.
     pub source_lid: u16,
+    /// For a receive, the index of its partition, which is always 0.
+    pub pkey_index: u16,
     /// For a datagram, its service level.
     pub service_level: u8,
     /// How it ended.

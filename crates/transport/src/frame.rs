@@ -171,8 +171,9 @@ impl Header {
     #[inline]
     pub fn op(&self) -> Option<Op> {
         use Op::*;
-        let all = [Send, Write, Read, CompareSwap, FetchAdd, AtomicWrite, Response, Ack, Nak];
-        all.get(usize::from(self.kind & 0xf)).copied().filter(|_| self.version == VERSION)
+        const ALL: &[Op] =
+            &[Send, Write, Read, CompareSwap, FetchAdd, AtomicWrite, Response, Ack, Nak];
+        ALL.get(usize::from(self.kind & 0xf)).copied().filter(|_| self.version == VERSION)
     }
 
     /// The value of the sender's [`Service`](crate::Service).

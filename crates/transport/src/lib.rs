@@ -11,7 +11,6 @@ mod attributes;
 mod completion;
 pub mod frame;
 mod host;
-mod lock;
 mod queue_pair;
 mod receive_queue;
 mod request;
@@ -24,11 +23,12 @@ mod transition;
 pub use address::{Address, Gid, GlobalRoute};
 pub use attributes::{Attributes, Capacity, Mask, Mtu, Refusal, Service, State};
 pub use completion::{Completion, CompletionFlags, Event, Opcode, Status};
+pub use cordage_ring::{Guard, Lock};
 pub use host::{Atomic, Counter, Delivery, Denied, Destination, Host, Memory, Sent, Transfer};
-pub use lock::Lock;
 pub use queue_pair::{Config, Owed, QueuePair};
 pub use receive_queue::{Receive, ReceiveQueue};
 pub use request::{Access, Bind, Operation, Payload, Remote, SendFlags, SendRequest, Sge, Target};
+pub use slots::Slots;
 
 /// The largest message, in bytes.
 pub const MAX_MESSAGE: u32 = 1 << 31;

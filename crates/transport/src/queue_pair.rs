@@ -6,13 +6,12 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use cordage_ring::Bytes;
+use cordage_ring::{Bytes, Lock};
 
 use crate::attributes::{Attributes, Capacity, Mask, Refusal, Service, State};
 use crate::completion::Event;
 use crate::frame::{self, Flags, Header, Op};
 use crate::host::{Counter, Host};
-use crate::lock::Lock;
 use crate::request::{SendRequest, Sge};
 use crate::requester::Requester;
 use crate::responder::Responder;
@@ -225,17 +224,20 @@ impl<R: Default> QueuePair<R> {
     }
 
     /// Queues a send request, and sends what can be sent.
-    #[inline]
+    #[inline(always)]
     pub fn post_send(
         &self,
         host: &impl Host<Route = R>,
         request: &SendRequest<'_>,
     ) -> Result<(), Refusal> {
-        self.request(host, |requester| {
-            requester.post(&self.common, host, request)?;
-            requester.transmit(&self.common, host);
-            Ok(())
-        })
+        self.request(
+            host,
+            #[inline(always)]
+            |requester| match requester.post_plain(&self.common, host, request) {
+                true => Ok(()),
+                false => requester.post_and_transmit(&self.common, host, request),
+            },
+        )
     }
 
     /// Queues all of the send requests or none, with no other thread's in between.
@@ -257,7 +259,7 @@ impl<R: Default> QueuePair<R> {
     }
 
     /// Queues a receive.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(
         &self,
         host: &impl Host<Route = R>,
@@ -269,32 +271,79 @@ impl<R: Default> QueuePair<R> {
 
     /// Handles a frame. An acknowledgement is left for the caller to time, since the next request in
     /// the other direction would carry it for nothing.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &self,
         host: &impl Host<Route = R>,
         header: &Header,
         payload: Bytes<'_>,
     ) -> Owed {
+        const RC_SEND: u8 = (Service::Rc as u8) << 4 | Op::Send as u8;
         let common = &self.common;
-        let op =
-            header.op().filter(|_| header.service() == common.config.service.counterpart() as u8);
-        let Some(op) = op else {
-            host.count(Counter::Drops, 1);
-            return Owed::Nothing;
-        };
-        let news = |ack| common.ack_seen.load(Ordering::Relaxed) != ack;
-        if !op.is_request() || header.flags.contains(Flags::ACK) && news(header.ack) {
-            self.request(host, |requester| {
-                if requester.receive(common, host, op, header, payload) && op.is_request() {
-                    common.ack_seen.store(header.ack, Ordering::Relaxed);
-                }
-            });
+        if (header.version, header.kind, common.config.service)
+            != (frame::VERSION, RC_SEND, Service::Rc)
+        {
+            return self.receive_other(host, header, payload);
         }
-        if !op.is_request() {
-            return Owed::Nothing;
+        self.take_carried_ack(host, header);
+        self.respond(
+            host,
+            #[inline(always)]
+            |responder| match responder.receive_plain(common, host, header, payload) {
+                Some(owed) => owed,
+                None => responder.receive(common, host, Op::Send, header, payload),
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn receive_other(
+        &self,
+        host: &impl Host<Route = R>,
+        header: &Header,
+        payload: Bytes<'_>,
+    ) -> Owed {
+        let common = &self.common;
+        match header.op().filter(|_| header.service() == common.config.service.counterpart() as u8)
+        {
+            Some(op) if op.is_request() => {
+                self.take_carried_ack(host, header);
+                return self.respond(host, |responder| {
+                    responder.receive(common, host, op, header, payload)
+                });
+            }
+            Some(op) => {
+                self.request(host, |requester| requester.receive(common, host, op, header, payload))
+            }
+            None => host.count(Counter::Drops, 1),
         }
-        self.respond(host, |responder| responder.receive(common, host, op, header, payload))
+        Owed::Nothing
+    }
+
+    /// Passes on the acknowledgement that a request carries, unless it is the same as the last.
+    #[inline(always)]
+    fn take_carried_ack(&self, host: &impl Host<Route = R>, header: &Header) {
+        let common = &self.common;
+        if header.flags.contains(Flags::ACK)
+            && common.ack_seen.load(Ordering::Relaxed) != header.ack
+        {
+            self.request(
+                host,
+                #[inline(always)]
+                |requester| {
+                    if requester.is_from_peer(header) {
+                        common.ack_seen.store(header.ack, Ordering::Relaxed);
+                        requester.receive(common, host, Op::Ack, header, (&[][..]).into());
+                    }
+                },
+            );
+        }
+    }
+
+    /// Waits for whatever either machine is doing. What they do next sees what the caller did before.
+    pub fn synchronise(&self) {
+        drop(self.responder.lock());
+        drop(self.requester.lock());
     }
 
     /// Sends the acknowledgement that is owed, if one still is.

@@ -50,7 +50,7 @@ impl ReceiveQueue {
     }
 
     /// Appends a receive.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, list: &[Sge]) -> Result<(), Refusal> {
         if self.waiting() >= self.capacity {
             return Err(Refusal::Full("the receive queue"));
@@ -65,7 +65,7 @@ impl ReceiveQueue {
     }
 
     /// Moves the oldest receive to `into`; false if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, into: &mut Receive) -> bool {
         let Some(slot) = self.slots.pop() else { return false };
         into.list.set(slot.list.pieces());

@@ -105,7 +105,7 @@ impl Device {
 impl CompletionQueue {
     /// Makes progress, passes up to `max` completions to `each`, and returns how many. The queue is
     /// locked meanwhile, so `each` must not call the device.
-    #[inline]
+    #[inline(always)]
     pub fn poll_with(&self, max: usize, mut each: impl FnMut(&Completion)) -> Result<usize> {
         let (endpoint, completions) = (&self.0.device.endpoint, &self.0.completions);
         endpoint.check()?;

@@ -179,7 +179,7 @@ impl QueuePair {
     }
 
     /// Queues a send request.
-    #[inline]
+    #[inline(always)]
     pub fn post_send(&self, request: &SendRequest<'_>) -> Result<()> {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
@@ -223,7 +223,7 @@ impl QueuePair {
     }
 
     /// Queues a receive.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(&self, id: u64, list: &[Sge]) -> Result<()> {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;

@@ -88,7 +88,7 @@ impl Endpoint {
         let meeting = self.peers.meeting.lock();
         self.orphaned.store(true, Ordering::SeqCst);
         drop(meeting);
-        self.numbers.all().iter().for_each(|pair| pair.force(self, State::Error));
+        self.numbers.all().for_each(|pair| pair.force(self, State::Error));
         self.peers.all().for_each(|peer| self.note_ended(peer.id));
         let devices = self.devices.lock();
         devices

@@ -11,6 +11,7 @@ mod peers;
 mod poll;
 mod receive;
 mod send;
+mod slip;
 mod thread;
 mod timers;
 mod upkeep;

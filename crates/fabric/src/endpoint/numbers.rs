@@ -41,9 +41,9 @@ impl Numbers {
         *self.pairs.slot(index).lock() = pair;
     }
 
-    pub(super) fn all(&self) -> Vec<Arc<Pair>> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = Arc<Pair>> {
         let used = self.allocator.lock().used;
-        (0..used).filter_map(|index| self.pairs.get(index)?.lock().clone()).collect()
+        (0..used).filter_map(|index| self.pairs.get(index)?.lock().clone())
     }
 }
 

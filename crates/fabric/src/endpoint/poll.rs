@@ -12,7 +12,7 @@ use cordage_link::clock;
 /// The empty polls that show that an application which armed a queue is not going to block after all.
 const PROBATION: u32 = 64;
 /// The empty polls between two yields of the core, and the same when the last yield let another run.
-const YIELD_EVERY: u32 = 256;
+const YIELD_EVERY: u32 = 512;
 const YIELD_EVERY_CROWDED: u32 = 8;
 /// A yield that takes this long has let another thread run.
 const CROWDED: Duration = Duration::from_micros(2);
@@ -34,14 +34,14 @@ pub(super) struct Idle {
 
 impl Endpoint {
     /// Receives and sends what it can without waiting. Returns whether there was anything.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&self) -> bool {
         let received = self.receive(Pace::Poll).frames > 0;
         self.send_all() || received
     }
 
     /// Sends what is waiting, for a batch to fill or for room. Returns whether anything of the latter went.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send_all(&self) -> bool {
         self.flush_batches();
         self.send_backlog()
@@ -58,7 +58,7 @@ impl Endpoint {
     }
 
     /// Notes that the application's poll has found traffic.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn note_busy(&self) {
         if self.probation.load(Ordering::Relaxed) == 0 {
             self.lease.renew();
@@ -68,7 +68,7 @@ impl Endpoint {
     }
 
     /// Notes that it has found nothing. Returns whether the core was yielded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn note_idle(&self) -> bool {
         match self.probation.load(Ordering::Relaxed) {
             0 => self.lease.renew(),

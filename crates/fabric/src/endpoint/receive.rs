@@ -3,12 +3,13 @@
 //! A frame is never left in its ring: its queue pair accepts it, or drops it and says so.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use cordage_ring::Bytes;
 use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP, Op};
 use cordage_transport::{Counter, Host, Lock, Owed, Service};
 
+use super::slip::Slip;
 use super::{Endpoint, LID, Peer};
 use crate::engine::{Pair, Turn};
 use crate::management::DATAGRAM_LEN;
@@ -22,6 +23,8 @@ use cordage_link::inbox::{DEDICATED, GATES, LANE_BYTES, LANES};
 const POLL_BATCH: u32 = 16;
 /// The frames read from one link in any other case: all that a lane holds.
 const FULL_BATCH: u32 = 2 * LANE_BYTES as u32 / 64;
+/// A frame with no more payload than this costs less to copy than to hand over.
+const SMALL_PAYLOAD: usize = 256;
 /// A frame with much payload counts as this many.
 const BULK_WEIGHT: u32 = 8;
 /// An acknowledgement that nobody waits for is sent after this many polls of an empty link.
@@ -59,6 +62,7 @@ struct Reader {
     recipient: Recipient,
     /// How many times in a row the link has been found empty.
     empty: u32,
+    slip: Slip,
 }
 
 pub(super) struct Readers {
@@ -66,16 +70,23 @@ pub(super) struct Readers {
     /// The dedicated rings in use, and the lane of each. They are looked at on every poll.
     active: AtomicU32,
     lane_of: [AtomicU32; DEDICATED + GATES],
+    /// Those that were last found empty, with nothing owed. A poll looks at them without their lock.
+    quiet: [AtomicBool; DEDICATED],
 }
 
 impl Readers {
     pub(super) fn new() -> Self {
-        Self { by_lane: Table::new(LANES), active: 0.into(), lane_of: Default::default() }
+        Self {
+            by_lane: Table::new(LANES),
+            active: 0.into(),
+            lane_of: Default::default(),
+            quiet: Default::default(),
+        }
     }
 }
 
 impl Recipient {
-    #[inline]
+    #[inline(never)]
     fn acknowledge(&mut self, endpoint: &Endpoint) {
         if std::mem::take(&mut self.owed) != Owed::Nothing
             && let Some(pair) = &self.pair
@@ -120,10 +131,13 @@ impl Endpoint {
     }
 
     /// Reads the links that have something to read.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(&self, pace: Pace) -> Found {
         let mut found = Found::default();
         for slot in ones(self.readers.active.load(Ordering::Acquire)) {
+            if pace == Pace::Poll && self.is_quiet(slot) {
+                continue;
+            }
             self.read_link(
                 self.readers.lane_of[slot].load(Ordering::Relaxed) as usize,
                 pace,
@@ -138,6 +152,16 @@ impl Endpoint {
         found
     }
 
+    /// A ring that is being freed has no memory to look at, and looking would give it some. That costs a
+    /// page, and only in a race with another thread.
+    #[inline(always)]
+    fn is_quiet(&self, slot: usize) -> bool {
+        self.readers.quiet.get(slot).is_some_and(|quiet| quiet.load(Ordering::Relaxed))
+            && !self.inbox.head.dedicated_controls[slot]
+                .may_have_record(&self.inbox.dedicated[slot].0)
+    }
+
+    #[inline(never)]
     fn read_link(&self, lane: usize, pace: Pace, marked: bool, found: &mut Found) {
         let slot = self.readers.by_lane.slot(lane);
         let reader = if pace == Pace::Poll { slot.try_lock() } else { Some(slot.lock()) };
@@ -173,7 +197,13 @@ impl Endpoint {
             self.mourn();
         }
         let link = Inbound::new(&self.inbox, lane, source);
-        Some(Reader { link, peer: peer.ok().flatten(), recipient: Recipient::default(), empty: 0 })
+        Some(Reader {
+            link,
+            peer: peer.ok().flatten(),
+            recipient: Recipient::default(),
+            empty: 0,
+            slip: Slip::default(),
+        })
     }
 
     /// Reads a batch. True if more may be left that no later poll would come across by itself.
@@ -186,32 +216,49 @@ impl Endpoint {
         marked: bool,
         found: &mut Found,
     ) -> bool {
-        let Reader { link, peer, recipient, empty } = reader;
+        let Reader { link, peer, recipient, empty, slip } = reader;
         if recipient.owed == Owed::Soon {
             recipient.acknowledge(self);
         }
         // The first frame after a pause is likely to be alone, and to be waited for. Looking for a
         // second would cost a cache miss.
         let polled = pace == Pace::Poll && !marked;
+        let streams = polled && slip.is_stream();
+        if streams {
+            if slip.is_paused() {
+                return false;
+            }
+            link.prefetch();
+        }
         let mut budget = match *empty {
             _ if !polled => FULL_BATCH,
+            _ if streams => POLL_BATCH,
             0 => POLL_BATCH,
             _ => 1,
         };
         let (source, mut frames, mut bulk) = (link.owner, 0, false);
         while budget > 0 {
-            let step = link.step(&self.inbox, |arrival| {
-                match arrival {
-                    Arrival::Frame(header, payload) => {
-                        recipient.deliver(self, source, &header, payload);
-                        bulk = payload.len() > BASE_PAYLOAD;
-                        found.unattended |=
-                            bulk || header.op().is_some_and(|op| op != Op::Send && op.is_request());
+            let step = link.step(
+                &self.inbox,
+                #[inline(always)]
+                |arrival| {
+                    match arrival {
+                        Arrival::Frame(header, payload) => {
+                            recipient.deliver(self, source, header, payload);
+                            bulk = payload.len() > BASE_PAYLOAD;
+                            slip.note_frame(
+                                header.ack,
+                                payload.len() <= SMALL_PAYLOAD
+                                    && header.op().is_some_and(Op::is_request),
+                            );
+                            found.unattended |= bulk
+                                || header.op().is_some_and(|op| op != Op::Send && op.is_request());
+                        }
+                        Arrival::Management(bytes) => self.deliver_datagram(source, bytes),
                     }
-                    Arrival::Management(bytes) => self.deliver_datagram(source, bytes),
-                }
-                true
-            });
+                    true
+                },
+            );
             match step {
                 Step::Empty | Step::Held => break,
                 Step::Delivered => frames += 1,
@@ -235,6 +282,9 @@ impl Endpoint {
             }
         }
         self.wake_sender(link, peer.as_deref());
+        if polled && budget > 0 {
+            slip.note_empty(frames == 0 && *empty > 0);
+        }
         found.frames += frames;
         *empty = if frames == 0 { empty.saturating_add(1) } else { 0 };
 
@@ -245,7 +295,9 @@ impl Endpoint {
                 polled && link.dedicated().is_some() && self.inbox.head.attention.is_attended();
             let may_wait = match recipient.owed {
                 Owed::Soon => {
-                    frames == 1 && peer.as_ref().is_some_and(|peer| peer.may_be_attended())
+                    frames == 1
+                        && !streams
+                        && peer.as_ref().is_some_and(|peer| peer.may_be_attended())
                 }
                 _ => *empty < PATIENCE,
             };
@@ -253,11 +305,17 @@ impl Endpoint {
                 recipient.acknowledge(self);
             }
         }
+        if let Some(quiet) = link.dedicated().and_then(|slot| self.readers.quiet.get(slot)) {
+            quiet.store(
+                frames == 0 && recipient.owed == Owed::Nothing && !slip.is_stream(),
+                Ordering::Relaxed,
+            );
+        }
         budget == 0 && !(polled && link.dedicated().is_some())
     }
 
     /// Wakes whoever is waiting for the room that has just been made: the peer, or the daemon for it.
-    #[inline]
+    #[inline(always)]
     fn wake_sender(&self, link: &mut Inbound, peer: Option<&Peer>) {
         if link.take_waiter() && link.dedicated().is_none_or(|slot| slot < DEDICATED) {
             let neighbour = peer.and_then(|peer| peer.neighbour.as_ref());

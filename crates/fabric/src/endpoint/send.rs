@@ -73,18 +73,23 @@ impl Endpoint {
     }
 
     /// Sends the frames that are waiting for their batch to fill.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn flush_batches(&self) {
         if !self.batching.is_empty() {
-            self.batching.take(|slot| {
-                let Some(peer) = self.peers.at(slot) else { return };
-                let mut sending = peer.sending.lock();
-                sending.burst = 0;
-                if sending.batched > 0 {
-                    self.call_gate(&peer, &mut sending);
-                }
-            });
+            self.send_batches();
         }
+    }
+
+    #[inline(never)]
+    fn send_batches(&self) {
+        self.batching.take(|slot| {
+            let Some(peer) = self.peers.at(slot) else { return };
+            let mut sending = peer.sending.lock();
+            sending.burst = 0;
+            if sending.batched > 0 {
+                self.call_gate(&peer, &mut sending);
+            }
+        });
     }
 
     /// Sends a record now, or whenever there is room.
@@ -103,7 +108,7 @@ impl Endpoint {
 
     /// Sends what is waiting, as far as there is room, and arranges to be woken for the rest.
     /// Returns whether anything went.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send_backlog(&self) -> bool {
         !self.backlog.is_empty() && self.serve_links()
     }

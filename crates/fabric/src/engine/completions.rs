@@ -1,10 +1,9 @@
 //! A completion queue's entries.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use cordage_transport::{Completion, Lock, Status};
+use cordage_transport::{Completion, Lock, Slots, Status};
 
 use super::{AsyncEvent, Reporter};
 use crate::error::{Error, Result};
@@ -26,7 +25,7 @@ pub(crate) enum Armed {
 
 #[derive(Debug, Default)]
 struct Entries {
-    queue: VecDeque<(Completion, Receipt)>,
+    queue: Slots<(Completion, Receipt)>,
     capacity: usize,
     armed: Armed,
     overrun: bool,
@@ -55,9 +54,7 @@ impl Completions {
         events: Reporter<AsyncEvent>,
     ) -> Self {
         // It grows to the depth in use, which keeps a large queue's working set small.
-        let queue = VecDeque::with_capacity(capacity.min(64) as usize);
-        let entries =
-            Lock::new(Entries { queue, capacity: capacity as usize, ..Entries::default() });
+        let entries = Lock::new(Entries { capacity: capacity as usize, ..Entries::default() });
         Self { entries, len: 0.into(), timestamps, overwrite, channel, events }
     }
 
@@ -87,7 +84,7 @@ impl Completions {
         {
             return false;
         }
-        entries.queue.push_back((completion, receipt));
+        *entries.queue.push() = (completion, receipt);
         self.len.store(entries.queue.len() as u32, Ordering::Relaxed);
         let urgent = solicited || completion.status != Status::Success;
         if entries.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
@@ -109,14 +106,16 @@ impl Completions {
     }
 
     /// Passes up to `max` completions to `each`, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pop(&self, max: usize, mut each: impl FnMut(&Completion)) -> usize {
         if self.len() == 0 {
             return 0;
         }
         let mut entries = self.entries.lock();
-        let count =
-            (0..max).map_while(|_| entries.pop()).map(|completion| each(&completion)).count();
+        let count = max.min(entries.queue.len());
+        for _ in 0..count {
+            entries.pop().into_iter().for_each(&mut each);
+        }
         self.len.store(entries.queue.len() as u32, Ordering::Relaxed);
         count
     }
@@ -155,15 +154,19 @@ impl Completions {
     /// Discards a queue pair's completions, whose identifiers may be about to dangle.
     pub(crate) fn purge(&self, qp: u32) {
         let mut entries = self.entries.lock();
-        entries.queue.retain(|(completion, _)| completion.qp != qp);
+        for _ in 0..entries.queue.len() {
+            if let Some(&mut entry) = entries.queue.pop().filter(|entry| entry.0.qp != qp) {
+                *entries.queue.push() = entry;
+            }
+        }
         self.len.store(entries.queue.len() as u32, Ordering::Relaxed);
     }
 }
 
 impl Entries {
     #[inline(always)]
-    fn pop(&mut self) -> Option<Completion> {
-        let (completion, (sender, finished)) = self.queue.pop_front()?;
+    fn pop(&mut self) -> Option<&Completion> {
+        let &mut (ref completion, (sender, finished)) = self.queue.pop()?;
         if let Some(Some(reaped)) = self.senders.get(sender as usize) {
             reaped.store(finished, Ordering::Relaxed);
         }

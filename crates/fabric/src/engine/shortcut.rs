@@ -71,17 +71,7 @@ fn find_process(inbox: &Inbox) -> Option<Pid> {
 fn published(inbox: &Inbox, key: u32) -> Option<Grant> {
     let index = Some(keys::index(key))
         .filter(|index| *index < inbox.head.key_count.load(Ordering::Acquire))?;
-    let entry = inbox
-        .keys
-        .get(index as usize)
-        .filter(|entry| key != 0 && entry.key.load(Ordering::Acquire) == key)?;
-    Some(Grant {
-        domain: entry.domain.load(Ordering::Relaxed),
-        access: Access::from_bits_truncate(entry.access.load(Ordering::Relaxed)),
-        start: entry.start.load(Ordering::Relaxed),
-        len: entry.len.load(Ordering::Relaxed),
-        address: entry.address.load(Ordering::Relaxed),
-    })
+    Grant::shown(inbox.keys.get(index as usize)?, key)
 }
 
 /// Shows a region to initiators, if there is room to.
@@ -98,16 +88,15 @@ pub(crate) fn publish(endpoint: &Endpoint, key: u32, grant: &Grant) {
         }
         inbox.head.key_count.fetch_max(end as u32, Ordering::AcqRel);
     }
-    entry.domain.store(grant.domain, Ordering::Relaxed);
-    entry.access.store(grant.access.bits(), Ordering::Relaxed);
-    entry.start.store(grant.start, Ordering::Relaxed);
-    entry.len.store(grant.len, Ordering::Relaxed);
-    entry.address.store(grant.address, Ordering::Relaxed);
-    entry.key.store(key, Ordering::Release);
+    grant.show(entry, key);
 }
 
-/// Hides a region from initiators, and waits for those that are copying.
+/// Hides a region from those who use it without its lock, and waits for those that are copying: this
+/// endpoint's queue pairs, and initiators.
 pub(crate) fn revoke(endpoint: &Endpoint, key: u32) {
+    if endpoint.keys.hide(key) {
+        endpoint.numbers.all().for_each(|pair| pair.machine.synchronise());
+    }
     if published(&endpoint.inbox, key).is_some() {
         endpoint.inbox.keys[keys::index(key) as usize].key.store(0, Ordering::Relaxed);
         await_copies(endpoint, |_, through| through == key);

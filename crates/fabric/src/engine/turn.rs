@@ -37,7 +37,7 @@ pub(crate) struct Turn<'a> {
 }
 
 impl<'a> Turn<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(endpoint: &'a Endpoint, pair: &'a Pair) -> Self {
         Self {
             endpoint,
@@ -63,9 +63,31 @@ impl<'a> Turn<'a> {
         (self.spent.get() > 0, self.full.get())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn scope(&self, domain: u32) -> (u32, u32) {
         (domain, self.pair.number())
+    }
+
+    /// Checks an access, and runs `touch` on its address while the key stands.
+    #[inline(always)]
+    fn with_memory<R>(
+        &self,
+        domain: u32,
+        at: Remote,
+        len: usize,
+        need: Access,
+        touch: impl FnOnce(*mut u8) -> Result<R, Denied>,
+    ) -> Result<R, Denied> {
+        // An XRC target may be a stand-in, which revocation does not pass through.
+        match self
+            .endpoint
+            .keys
+            .region(at.key)
+            .filter(|_| self.pair.service() != Service::XrcReceive)
+        {
+            Some(grant) => touch(grant.locate(domain, at.addr, len as u64, need)? as *mut u8),
+            None => self.endpoint.keys.with(self.scope(domain), at, len, need, touch),
+        }
     }
 
     /// Sends a frame on a peer's link, or puts the queue pair in line for it.
@@ -131,16 +153,18 @@ impl<'a> Turn<'a> {
 }
 
 impl Memory for Turn<'_> {
-    #[inline]
+    #[inline(always)]
     fn check(&self, domain: u32, at: Remote, len: u32, need: Access) -> Result<(), Denied> {
-        self.endpoint.keys.with(self.scope(domain), at, len as usize, need, |_| Ok(()))
+        self.with_memory(domain, at, len as usize, need, |_| Ok(()))
     }
 
     #[inline(always)]
     fn read(&self, domain: u32, at: Remote, need: Access, into: Space<'_>) -> Result<(), Denied> {
         // SAFETY: a standing key grants the source, and the space is ours to write.
-        let copy = |from: *mut u8| unsafe { guarded::copy_or_stream(into.as_ptr(), from, into.len(), into.is_streaming()) };
-        self.endpoint.keys.with(self.scope(domain), at, into.len(), need, copy)
+        let copy = |from: *mut u8| unsafe {
+            guarded::copy_or_stream(into.as_ptr(), from, into.len(), into.is_streaming())
+        };
+        self.with_memory(domain, at, into.len(), need, copy)
     }
 
     #[inline(always)]
@@ -150,13 +174,13 @@ impl Memory for Turn<'_> {
         }
         // SAFETY: a standing key grants the destination, and the bytes are readable.
         let copy = |to| unsafe { guarded::copy_in_order(to, from.as_ptr(), from.len()) };
-        self.endpoint.keys.with(self.scope(domain), at, from.len(), need, copy)
+        self.with_memory(domain, at, from.len(), need, copy)
     }
 
     fn atomic(&self, domain: u32, at: Remote, need: Access, atomic: Atomic) -> Result<u64, Denied> {
         // SAFETY: a standing key grants the word.
         let change = |word: *mut u8| unsafe { guarded::atomic(word.cast(), atomic) };
-        self.endpoint.keys.with(self.scope(domain), at, 8, need, change)
+        self.with_memory(domain, at, 8, need, change)
     }
 
     fn bind(&self, domain: u32, bind: &Bind) -> Result<(), Denied> {
@@ -201,7 +225,7 @@ impl Host for Turn<'_> {
         route.leads_to(self.endpoint, self.pair, to)
     }
 
-    #[inline]
+    #[inline(always)]
     fn shortcut(&self, route: &mut Route, transfer: &Transfer<'_>) -> bool {
         self.endpoint.cookie.is_some()
             && self.endpoint.is_direct()
@@ -220,7 +244,7 @@ impl Host for Turn<'_> {
         route.peer().is_some_and(|peer| self.endpoint.is_held(peer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish_ack(&self, psn: u32) {
         self.pair.record().ack.store(psn, Ordering::Release);
     }
@@ -248,7 +272,7 @@ impl Host for Turn<'_> {
         Some(self.endpoint.xrc.queue(srq, self.pair.queues.xrc_domain)?.domain)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_shared(&self, srq: u32, into: &mut Receive) -> bool {
         match &self.pair.queues.shared {
             Some(shared) => shared.take(into),
@@ -266,7 +290,7 @@ impl Host for Turn<'_> {
         sends.is_some_and(|sends| sends.push(completion, (self.pair.sender, finished), false))
     }
 
-    #[inline]
+    #[inline(always)]
     fn reaped(&self) -> u32 {
         self.pair.reaped.load(Ordering::Relaxed)
     }

@@ -52,7 +52,12 @@ pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
 /// # Safety
 /// As for [`copy`].
 #[inline]
-pub(crate) unsafe fn copy_or_stream(to: *mut u8, from: *const u8, len: usize, streaming: bool) -> Result<(), Denied> {
+pub(crate) unsafe fn copy_or_stream(
+    to: *mut u8,
+    from: *const u8,
+    len: usize,
+    streaming: bool,
+) -> Result<(), Denied> {
     #[cfg(target_arch = "x86_64")]
     let wide = len > 64 && std::is_x86_feature_detected!("avx2");
     #[cfg(not(target_arch = "x86_64"))]

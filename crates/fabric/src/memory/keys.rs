@@ -1,11 +1,14 @@
 //! The table of regions and windows.
 //!
-//! A key is a slot's index followed by a byte that changes with each use of the slot. A copy holds its
-//! slot's lock for reading, so once a key has been revoked nothing touches the memory.
+//! A key is a slot's index followed by a byte that changes with each use of the slot. Once a key has
+//! been revoked nothing touches the memory: a copy holds either its slot's lock for reading or, for a
+//! region, its queue pair's lock, which revocation then passes through.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
+use cordage_link::inbox::SharedGrant;
 use cordage_transport::{Access, Bind, Denied, Lock, Remote};
 
 use crate::error::{Error, Result};
@@ -28,6 +31,28 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
+    /// The grant that is shown under `key`, if one is. It stays true until whoever hides it has waited
+    /// for the caller.
+    #[inline(always)]
+    pub(crate) fn shown(entry: &SharedGrant, key: u32) -> Option<Self> {
+        (key != 0 && entry.key.load(Ordering::Acquire) == key).then(|| Self {
+            domain: entry.domain.load(Ordering::Relaxed),
+            access: Access::from_bits_retain(entry.access.load(Ordering::Relaxed)),
+            start: entry.start.load(Ordering::Relaxed),
+            len: entry.len.load(Ordering::Relaxed),
+            address: entry.address.load(Ordering::Relaxed),
+        })
+    }
+
+    pub(crate) fn show(&self, entry: &SharedGrant, key: u32) {
+        entry.domain.store(self.domain, Ordering::Relaxed);
+        entry.access.store(self.access.bits(), Ordering::Relaxed);
+        entry.start.store(self.start, Ordering::Relaxed);
+        entry.len.store(self.len, Ordering::Relaxed);
+        entry.address.store(self.address, Ordering::Relaxed);
+        entry.key.store(key, Ordering::Release);
+    }
+
     /// The address in the process of `len` bytes at `addr`, if the grant covers them for `need`.
     #[inline]
     pub(crate) fn locate(
@@ -74,6 +99,8 @@ struct Allocator {
 #[derive(Debug)]
 pub(crate) struct Keys {
     slots: Table<RwLock<Slot>>,
+    /// The regions again, for reading without a lock.
+    regions: Table<SharedGrant>,
     /// Held for every change, so that changes to a window and its region need no order of their own.
     changes: Lock<Allocator>,
 }
@@ -84,11 +111,28 @@ pub(crate) fn index(key: u32) -> u32 {
 
 impl Keys {
     pub(crate) fn new() -> Self {
-        Self { slots: Table::new(MAX_KEYS as usize + 1), changes: Lock::default() }
+        Self {
+            slots: Table::new(MAX_KEYS as usize + 1),
+            regions: Table::new(MAX_KEYS as usize + 1),
+            changes: Lock::default(),
+        }
+    }
+
+    /// A region's grant, for a caller that holds a lock of one of the endpoint's own queue pairs and
+    /// uses it no longer than that.
+    #[inline(always)]
+    pub(crate) fn region(&self, key: u32) -> Option<Grant> {
+        Grant::shown(self.regions.get(index(key) as usize)?, key)
+    }
+
+    /// Ends [`Keys::region`] for a key, and returns whether it had an answer. If so, the caller waits for
+    /// every queue pair before it removes or replaces the key.
+    pub(crate) fn hide(&self, key: u32) -> bool {
+        self.regions.slot(index(key) as usize).key.swap(0, Ordering::SeqCst) != 0
     }
 
     /// Checks an access by the queue pair `qp`, and runs `touch` on its address while the key stands.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn with<R>(
         &self,
         (domain, qp): (u32, u32),
@@ -137,6 +181,7 @@ impl Keys {
     /// Until the key is removed or replaced, the device may use the granted memory as the grant says.
     pub(crate) unsafe fn add_region(&self, grant: Grant) -> Result<u32> {
         self.insert(grant, Kind::Region(Vec::new()))
+            .inspect(|key| grant.show(self.regions.slot(index(*key) as usize), *key))
     }
 
     pub(crate) fn add_window(&self, domain: u32, exclusive: bool) -> Result<u32> {
@@ -151,6 +196,7 @@ impl Keys {
         let _changes = self.changes.lock();
         self.unbind_all(index(key));
         self.edit(index(key)).grant = grant;
+        grant.show(self.regions.slot(index(key) as usize), key);
     }
 
     pub(crate) fn remove(&self, key: u32) {

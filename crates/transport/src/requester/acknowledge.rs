@@ -9,7 +9,7 @@ use crate::host::{Counter, Host};
 use crate::queue_pair::Common;
 
 impl<R: Default> Requester<R> {
-    /// Handles a response, or the acknowledgement on a request. False if it is not this connection's.
+    /// Handles a response, or the acknowledgement on a request.
     #[inline(always)]
     pub(crate) fn receive(
         &mut self,
@@ -18,9 +18,9 @@ impl<R: Default> Requester<R> {
         op: Op,
         header: &Header,
         payload: Bytes<'_>,
-    ) -> bool {
+    ) {
         if !(self.is_running() && self.peer.sent(header) && qp.config.service.is_reliable()) {
-            return false;
+            return;
         }
         match op {
             Op::Response => self.take_response(qp, host, header.psn, payload),
@@ -36,7 +36,11 @@ impl<R: Default> Requester<R> {
         if self.cursor < self.queue.len() {
             self.resume(qp, host);
         }
-        true
+    }
+
+    #[inline]
+    pub(crate) fn is_from_peer(&self, header: &Header) -> bool {
+        self.peer.sent(header)
     }
 
     /// [`Requester::transmit`], kept out of the callers that seldom need it.
@@ -66,7 +70,7 @@ impl<R: Default> Requester<R> {
 
     /// Acts on the news that the responder has dealt with everything before `psn`. False if that
     /// shows a response to have been lost, or if the queue pair has failed.
-    #[inline]
+    #[inline(always)]
     fn take_ack(&mut self, qp: &Common, host: &impl Host<Route = R>, psn: u64) -> bool {
         let reach = self.reach(psn);
         self.advance(qp, host, reach);
@@ -76,7 +80,7 @@ impl<R: Default> Requester<R> {
         reach == psn && self.is_running()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self, qp: &Common, host: &impl Host<Route = R>, psn: u64) {
         if psn > self.acked {
             (self.acked, self.next) = (psn, self.next.max(psn));

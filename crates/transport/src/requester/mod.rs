@@ -4,6 +4,7 @@
 //! `acked <= next <= sent <= assigned`.
 
 mod acknowledge;
+mod plain;
 mod post;
 mod timer;
 mod transmit;
@@ -159,6 +160,9 @@ impl<R: Default> Requester<R> {
     /// Completes the requests at the front that are over.
     #[inline]
     fn retire(&mut self, qp: &Common, host: &impl Host<Route = R>) {
+        if self.started > 1 {
+            self.retire_silent_sends(host);
+        }
         while self.started > 0 {
             let work = &self.queue[0];
             if work.status != Status::Success {
@@ -188,6 +192,26 @@ impl<R: Default> Requester<R> {
         self.report_drained(host);
     }
 
+    /// Takes the unsignalled SENDs at the front off the queue together. A stream has many.
+    #[inline]
+    fn retire_silent_sends(&mut self, host: &impl Host<Route = R>) {
+        let (mut count, mut bytes) = (0, 0);
+        while count < self.started {
+            let work = &self.queue[count];
+            let silent = (work.opcode, work.status) == (Opcode::Send, Status::Success)
+                && !work.flags.contains(SendFlags::SIGNALED);
+            if !silent || work.end > self.acked {
+                break;
+            }
+            (count, bytes) = (count + 1, bytes + u64::from(work.len));
+        }
+        self.queue.skip(count);
+        (self.started, self.cursor) = (self.started - count, self.cursor.saturating_sub(count));
+        self.finished = self.finished.wrapping_add(count as u32);
+        host.count(Counter::Requests, count as u64);
+        host.count(Counter::BytesPushed, bytes);
+    }
+
     #[inline]
     fn report_drained(&mut self, host: &impl Host<Route = R>) {
         if self.notify_drained && self.state == State::Sqd && self.started == 0 {
@@ -197,7 +221,7 @@ impl<R: Default> Requester<R> {
     }
 
     /// Takes the first request off the queue and reports it if need be; false on an overrun.
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, qp: &Common, host: &impl Host<Route = R>, status: Status) -> bool {
         let Some(work) = self.queue.pop() else { return true };
         self.finished = self.finished.wrapping_add(1);

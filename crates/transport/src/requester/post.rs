@@ -1,6 +1,6 @@
 //! Taking requests into the send queue.
 
-use super::Requester;
+use super::{Requester, Work};
 use crate::MAX_MESSAGE;
 use crate::attributes::{Mtu, Refusal, Service, State};
 use crate::completion::{Opcode, Status};
@@ -40,7 +40,46 @@ fn is_offered(service: Service, request: &SendRequest<'_>) -> bool {
     }
 }
 
+impl Work {
+    /// Takes over a request's id, flags and payload, and returns the payload's length.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, qp: &Common, request: &SendRequest<'_>) -> u64 {
+        (self.id, self.flags) = (request.id, request.flags);
+        if qp.config.signal_all {
+            self.flags |= SendFlags::SIGNALED;
+        }
+        self.inline.clear();
+        match request.payload {
+            Payload::List(list) => self.list.set(list),
+            Payload::Inline(parts) => {
+                self.inline.reserve(qp.config.capacity.inline as usize);
+                parts.iter().for_each(|part| self.inline.extend_from_slice(part));
+                self.inline.len() as u64
+            }
+        }
+    }
+}
+
 impl<R: Default> Requester<R> {
+    /// The requests that hold a place. As on hardware, one keeps it until a completion at or after it is
+    /// polled. That is what lets a completion queue as large as the send queue never overrun.
+    #[inline(always)]
+    pub(super) fn unreaped(&self, host: &impl Host<Route = R>) -> usize {
+        self.finished.wrapping_sub(host.reaped()) as usize + self.queue.len()
+    }
+
+    #[inline(never)]
+    pub(crate) fn post_and_transmit(
+        &mut self,
+        qp: &Common,
+        host: &impl Host<Route = R>,
+        request: &SendRequest<'_>,
+    ) -> Result<(), Refusal> {
+        self.post(qp, host, request)?;
+        self.transmit(qp, host);
+        Ok(())
+    }
+
     /// Checks that `request` could be posted after `before` others.
     #[inline(always)]
     pub(crate) fn admit(
@@ -54,10 +93,7 @@ impl<R: Default> Requester<R> {
         if matches!(self.state, State::Reset | State::Init | State::Rtr) {
             return Err(Refusal::State(self.state));
         }
-        // As on hardware, a request keeps its place until a completion at or after it is polled. That
-        // is what lets a completion queue as large as the send queue never overrun.
-        let unreaped = self.finished.wrapping_sub(host.reaped()) as usize + self.queue.len();
-        if unreaped + before as usize >= capacity.sends as usize {
+        if self.unreaped(host) + before as usize >= capacity.sends as usize {
             return Err(Refusal::Full("the send queue"));
         }
         if !is_offered(qp.config.service, request) {
@@ -97,21 +133,9 @@ impl<R: Default> Requester<R> {
     ) -> Result<(), Refusal> {
         self.admit(qp, host, request, 0)?;
         let work = self.queue.push();
-        (work.id, work.operation, work.target) = (request.id, request.operation, request.target);
+        (work.operation, work.target) = (request.operation, request.target);
         work.opcode = opcode(&request.operation);
-        work.flags = request.flags;
-        if qp.config.signal_all {
-            work.flags |= SendFlags::SIGNALED;
-        }
-        work.inline.clear();
-        let len = match request.payload {
-            Payload::List(list) => work.list.set(list),
-            Payload::Inline(parts) => {
-                work.inline.reserve(qp.config.capacity.inline as usize);
-                parts.iter().for_each(|part| work.inline.extend_from_slice(part));
-                work.inline.len() as u64
-            }
-        };
+        let len = work.fill(qp, request);
         let len = match work.opcode {
             Opcode::Send | Opcode::Write | Opcode::Read => len,
             Opcode::Bind | Opcode::Invalidate => 0,

@@ -15,7 +15,7 @@ use crate::request::{Access, Operation, Remote, SendFlags, Target};
 
 /// An acknowledgement is asked for at least once in this many sequence numbers, which bounds what a
 /// loss makes the requester send again.
-const ACK_INTERVAL: u64 = 256;
+pub(super) const ACK_INTERVAL: u64 = 256;
 
 impl Work {
     /// The header that all the request's frames start from, and an atomic's operands.
@@ -50,7 +50,7 @@ impl Work {
 
     /// Fills `into` with the payload from `offset` on.
     #[inline(always)]
-    fn gather(
+    pub(super) fn gather(
         &self,
         qp: &Common,
         host: &impl Host,
@@ -203,22 +203,28 @@ impl<R: Default> Requester<R> {
             }
             _ => size_of_val(&operands),
         };
-        let sent = host.send(&mut self.route, &header, size, |mut into| {
-            if let Some(global) = global {
-                into = into.put(global.header(
-                    host.gid(),
-                    len,
-                    header.flags.contains(Flags::IMMEDIATE),
-                ));
-            }
-            if streams {
-                return work.gather(qp, host, offset, into);
-            }
-            if !into.is_empty() {
-                into.put(operands);
-            }
-            Ok(())
-        });
+        let sent = host.send(
+            &mut self.route,
+            &header,
+            size,
+            #[inline(always)]
+            |mut into| {
+                if let Some(global) = global {
+                    into = into.put(global.header(
+                        host.gid(),
+                        len,
+                        header.flags.contains(Flags::IMMEDIATE),
+                    ));
+                }
+                if streams {
+                    return work.gather(qp, host, offset, into);
+                }
+                if !into.is_empty() {
+                    into.put(operands);
+                }
+                Ok(())
+            },
+        );
 
         if sent == Sent::Done {
             (self.next, self.sent) = (end, self.sent.max(end));

@@ -191,7 +191,7 @@ impl<R: Default> Responder<R> {
 
     /// Makes sure that a receive is in use. One whose message was cut short by a loss is used again.
     #[inline(always)]
-    fn hold_receive(
+    pub(super) fn hold_receive(
         &mut self,
         qp: &Common,
         host: &impl Host<Route = R>,
@@ -209,7 +209,7 @@ impl<R: Default> Responder<R> {
 
     /// Copies part of a message of `total` bytes into the receive in use.
     #[inline(always)]
-    fn deliver(
+    pub(super) fn deliver(
         &self,
         host: &impl Host<Route = R>,
         total: u32,
@@ -224,7 +224,7 @@ impl<R: Default> Responder<R> {
     }
 
     #[inline(always)]
-    fn complete(
+    pub(super) fn complete(
         &mut self,
         qp: &Common,
         host: &impl Host<Route = R>,
@@ -249,6 +249,7 @@ impl<R: Default> Responder<R> {
             qp: qp.config.number,
             source_qp: header.source_qp,
             source_lid: header.source_lid,
+            pkey_index: 0,
             service_level: if datagram { header.detail } else { 0 },
             status: Status::Success,
             opcode,

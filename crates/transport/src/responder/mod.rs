@@ -1,6 +1,7 @@
 //! The responder: which of the peer's frames are carried out, and what a bad one leads to.
 
 mod execute;
+mod plain;
 mod reply;
 
 use std::collections::VecDeque;
@@ -47,6 +48,8 @@ pub(crate) struct Responder<R> {
     max_reads: u8,
     /// A request has arrived since the last reset.
     established: bool,
+    /// It has carried out the last frame, is between messages and owes no response, as after a plain SEND.
+    settled: bool,
 
     receives: ReceiveQueue,
     /// The receive in use, if `holding`; for XRC, from the shared receive queue `held_from`.
@@ -99,6 +102,7 @@ impl<R: Default> Responder<R> {
         old: &Attributes,
         new: &Attributes,
     ) {
+        self.settled = false;
         // One that failed by itself still owes the responses that come before its NAK.
         if new.state == State::Reset || new.state == State::Error && self.state != State::Error {
             self.say_last_word(qp, host);
@@ -138,7 +142,7 @@ impl<R: Default> Responder<R> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(
         &mut self,
         qp: &Common,
@@ -159,7 +163,7 @@ impl<R: Default> Responder<R> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn receive(
         &mut self,
         qp: &Common,
@@ -168,6 +172,7 @@ impl<R: Default> Responder<R> {
         header: &Header,
         mut payload: Bytes<'_>,
     ) -> Owed {
+        self.settled = false;
         let service = qp.config.service;
         let admitted = match service {
             Service::Ud => header.key == self.qkey,
@@ -208,6 +213,7 @@ impl<R: Default> Responder<R> {
             self.transmit(qp, host);
             return Owed::Nothing;
         }
+        self.settled = result.is_ok() && self.message.is_none();
         if header.flags.contains(Flags::ACK_REQUEST) { Owed::Soon } else { Owed::Eventually }
     }
 
@@ -248,6 +254,7 @@ impl<R: Default> Responder<R> {
 
     #[cold]
     fn refuse(&mut self, qp: &Common, host: &impl Host<Route = R>, fault: Fault) {
+        self.settled = false;
         let reliable = qp.config.service.is_reliable();
         let (syndrome, event) = match fault {
             Fault::NotReady if reliable => {
