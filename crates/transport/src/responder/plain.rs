@@ -37,12 +37,13 @@ impl<R: Default> Responder<R> {
         host.count(Counter::Served, 1);
         host.count(Counter::BytesAccepted, header.total.into());
         let next = (self.expected + 1) & MASK_24;
+        // Both before the completion, on which the program may answer or exit at once.
+        qp.ack_due.store(next, Ordering::Release);
         host.publish_ack(next);
         if let Err(fault) = self.complete(qp, host, header, Opcode::Receive, header.total) {
             return Some(self.refuse_plain(qp, host, fault));
         }
         self.expected = next;
-        qp.ack_due.store(next, Ordering::Release);
         Some(if header.flags.contains(Flags::ACK_REQUEST) { Owed::Soon } else { Owed::Eventually })
     }
 
