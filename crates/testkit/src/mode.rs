@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 /// A link starts on the relay, and has its gate long before it has carried this much.
-const HEAVY_BYTES: u64 = 32 << 20;
+const HEAVY_BYTES: u64 = 100_000_000;
 
 /// How frames leave the programs of a managed fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
