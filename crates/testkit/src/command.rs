@@ -85,6 +85,12 @@ impl Command {
         self
     }
 
+    /// Makes `bpf()` fail, with a seccomp filter.
+    pub fn deny_bpf(mut self) -> Self {
+        self.confinement.deny_bpf = true;
+        self
+    }
+
     /// Keeps the tests' own user, even if that is root.
     pub fn privileged(mut self) -> Self {
         self.confinement.user = None;

@@ -18,6 +18,7 @@ pub const NOBODY: u32 = 65534;
 pub(crate) struct Confinement {
     pub(crate) user: Option<u32>,
     pub(crate) deny_process_vm: bool,
+    pub(crate) deny_bpf: bool,
     pub(crate) namespaces: Option<Arc<Namespaces>>,
     pub(crate) cpu: Option<usize>,
 }
@@ -55,7 +56,11 @@ impl Confinement {
             }
         }
         if self.deny_process_vm {
-            deny_process_vm()?;
+            deny(libc::SYS_process_vm_readv)?;
+            deny(libc::SYS_process_vm_writev)?;
+        }
+        if self.deny_bpf {
+            deny(libc::SYS_bpf)?;
         }
         // Its own process group shields the program from Ctrl-C, so tie its life to the test's.
         Ok(rustix::process::set_parent_process_death_signal(Some(crate::Signal::KILL))?)
@@ -66,14 +71,13 @@ fn check(result: libc::c_int) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Makes `process_vm_readv` and `process_vm_writev` fail with EPERM, as container runtimes do.
-fn deny_process_vm() -> io::Result<()> {
+/// Makes a system call fail with EPERM, as container runtimes do.
+fn deny(call: libc::c_long) -> io::Result<()> {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
     let op = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
     let mut filter = [
         op(BPF_LD | BPF_W | BPF_ABS, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
-        op(BPF_JMP | BPF_JEQ, libc::SYS_process_vm_readv as u32, 2),
-        op(BPF_JMP | BPF_JEQ, libc::SYS_process_vm_writev as u32, 1),
+        op(BPF_JMP | BPF_JEQ, call as u32, 1),
         op(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
         op(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
     ];

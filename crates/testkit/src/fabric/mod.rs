@@ -80,7 +80,7 @@ impl Setup {
             user: is_root().then_some(NOBODY),
             deny_process_vm: self.deny_process_vm,
             namespaces,
-            cpu: None,
+            ..Confinement::default()
         };
         Some(Fabric::with(confinement, self.shm_bytes.is_some()))
     }
