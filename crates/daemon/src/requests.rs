@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use cordage_gate::Link;
 use cordage_link::EndpointId;
-use cordage_link::calls::{Mode, Quota, Reply, Request};
+use cordage_link::calls::{Backlog, Mode, Quota, Reply, Request};
 use cordage_link::directory::BLOCK;
 use cordage_link::inbox::{GATES, MAX_BLOCKS};
 use cordage_link::names::{Name, Space};
@@ -98,13 +98,7 @@ impl Fabric {
                     .ok_or_else(|| refusal(libc::ENOENT, "there is no such gate"))?;
                 return Ok(Outcome::Answer((Reply::Done, fds)));
             }
-            Request::IsHeld(other) => {
-                let mut holds = |from, to| self.route(from, to).is_some_and(Route::is_holding);
-                Reply::Held(
-                    (holds(id, other) || holds(other, id))
-                        && self.within_reach(id, other).is_some(),
-                )
-            }
+            Request::IsHeld(other) => Reply::Held(self.backlog(id, other)),
             Request::Nudge(other) => {
                 if let Some(other) =
                     self.within_reach(id, other).filter(|other| other.door.is_attended())
@@ -130,6 +124,16 @@ impl Fabric {
             _ => return Err(refusal(libc::EINVAL, "an endpoint cannot ask that")),
         };
         Ok(reply.into())
+    }
+
+    fn backlog(&mut self, id: EndpointId, other: EndpointId) -> Backlog {
+        let Some(peer) = self.within_reach(id, other) else { return Backlog::default() };
+        let [mine, theirs] = [&self.members[&id], peer].map(|member| {
+            self.authority.counters[member.seat.slot as usize].throttled.load(Ordering::Relaxed)
+        });
+        let ways = [(id, other), (other, id)]
+            .map(|(from, to)| self.route(from, to).map(Route::progress).unwrap_or_default());
+        Backlog { ways, throttled: mine.wrapping_add(theirs) }
     }
 
     fn meet(&mut self, id: EndpointId, other: EndpointId) -> Result<Outcome, Refusal> {

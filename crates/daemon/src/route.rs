@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cordage_gate::Link;
+use cordage_link::calls::Progress;
 use cordage_link::inbound::{Arrival, Inbound, Step};
 use cordage_link::outbound::{Outbound, Pushed, copy_of};
 use cordage_link::record::tag;
@@ -234,10 +235,19 @@ impl Route {
         self.delivery.link.notify();
     }
 
-    /// Whether frames are waiting in it, or for the receiver to read them.
-    pub(crate) fn is_holding(&mut self) -> bool {
-        let in_gate = self.gate.as_ref().is_some_and(|(gate, _)| gate.is_holding());
-        in_gate || self.uplink.has_record() || !self.delivery.link.is_drained()
+    /// How far its frames have got, through the relay and the gate together.
+    pub(crate) fn progress(&mut self) -> Progress {
+        let gate = self.gate.as_ref().map(|(gate, _)| gate);
+        let holding = gate.is_some_and(Link::is_holding)
+            || self.uplink.has_record()
+            || !self.delivery.link.is_drained();
+        let (relayed, read) = self.delivery.link.progress();
+        let (gated, released) = gate.map_or((0, 0), |gate| (gate.delivered(), gate.released()));
+        Progress {
+            holding,
+            delivered: relayed.wrapping_add(gated),
+            read: read.wrapping_add(released),
+        }
     }
 
     /// Whether the sender is on its lane, with nothing else in place or on the way.

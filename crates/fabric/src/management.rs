@@ -55,7 +55,7 @@ impl Endpoint {
     pub(crate) fn is_unread_by(&self, peer: EndpointId) -> bool {
         self.known_peer(peer).filter(|peer| !peer.has_stopped()).is_some_and(|peer| {
             let drained = peer.sending.lock().link.is_drained();
-            !drained || self.is_held(&peer)
+            !drained || self.backlog_with(&peer).may_hold(None)
         })
     }
 }

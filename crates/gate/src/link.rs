@@ -135,6 +135,11 @@ impl Link {
         self.state.head.load(SeqCst)
     }
 
+    /// How many of them the receiver says that it has read.
+    pub fn released(&self) -> u64 {
+        self.delivery.released()
+    }
+
     fn has_ended(&self) -> bool {
         self.state.revoked.load(SeqCst) != 0 || self.state.ended.load(SeqCst) != 0
     }

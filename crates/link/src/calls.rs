@@ -86,6 +86,36 @@ pub enum Command {
     CutOff,
 }
 
+/// How far one direction has got.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Progress {
+    /// Frames are waiting to be delivered, or to be read.
+    pub holding: bool,
+    /// The bytes ever delivered, and how many of them have been read.
+    pub delivered: u64,
+    pub read: u64,
+}
+
+/// The frames that are on their way between two endpoints.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Backlog {
+    /// One for each direction.
+    pub ways: [Progress; 2],
+    /// It changes whenever a rate holds either endpoint back.
+    pub throttled: u64,
+}
+
+impl Backlog {
+    /// Whether a frame may have been waiting all the time since an earlier look. If not, the links are
+    /// merely busy, and whatever has not come through them is lost.
+    pub fn may_hold(&self, earlier: Option<Self>) -> bool {
+        let earlier = earlier.filter(|earlier| earlier.throttled == self.throttled);
+        self.ways.iter().enumerate().any(|(index, way)| {
+            way.holding && earlier.is_none_or(|earlier| way.read <= earlier.ways[index].delivered)
+        })
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
     /// [`Reply::Done`], with the directory.
@@ -117,7 +147,7 @@ pub enum Request {
     Promote(EndpointId),
     /// The ring and doorbell of the gate that a marker from that endpoint has announced.
     TakeGate(EndpointId),
-    /// [`Reply::Held`]: whether frames to or from that endpoint are waiting somewhere, and not lost.
+    /// [`Reply::Held`]: what is waiting somewhere on its way to or from that endpoint.
     IsHeld(EndpointId),
     /// Rings that endpoint's doorbell. The one request without a reply.
     Nudge(EndpointId),
@@ -154,7 +184,7 @@ pub enum Reply {
     },
     Block(u32),
     Ticket(Ticket),
-    Held(bool),
+    Held(Backlog),
     Status(Snapshot),
     Text(String),
 }

@@ -174,7 +174,8 @@ pub trait Host: Memory {
 
     /// Whether something between the two ends is holding frames back, in either direction. It is asked
     /// only when a timeout has run out.
-    fn is_held(&self, _route: &Self::Route) -> bool {
+    /// `awaited` is the oldest unacknowledged sequence number, which tells one wait from the next.
+    fn is_held(&self, _route: &mut Self::Route, _awaited: u64) -> bool {
         false
     }
 

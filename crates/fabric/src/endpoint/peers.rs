@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use cordage_link::calls::{Reply, Request};
+use cordage_link::calls::{Backlog, Reply, Request};
 use cordage_link::inbox::LANES;
 use cordage_link::{EndpointId, clock};
 use cordage_transport::Lock;
@@ -131,10 +131,12 @@ impl Endpoint {
         self.known_peer(id).map_or_else(|| self.fabric.is_alive(id), |peer| !peer.has_stopped())
     }
 
-    /// Whether the daemon or a gate has frames to or from a peer that are waiting, and not lost.
-    pub(crate) fn is_held(&self, peer: &Peer) -> bool {
-        let ask = |daemon: &crate::home::Daemon| daemon.call(&Request::IsHeld(peer.id));
-        matches!(self.fabric.daemon().map(ask), Some(Ok((Reply::Held(true), _))))
+    /// What the daemon or a gate has on its way to or from a peer.
+    pub(crate) fn backlog_with(&self, peer: &Peer) -> Backlog {
+        match self.fabric.daemon().map(|daemon| daemon.call(&Request::IsHeld(peer.id))) {
+            Some(Ok((Reply::Held(backlog), _))) => backlog,
+            _ => Backlog::default(),
+        }
     }
 
     /// Wakes a peer's progress thread, if its application may be holding a stale lease.

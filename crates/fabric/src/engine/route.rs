@@ -9,6 +9,7 @@ use super::shortcut::Streak;
 use crate::endpoint::Peer;
 use crate::endpoint::{Endpoint, LID};
 use cordage_link::EndpointId;
+use cordage_link::calls::Backlog;
 
 #[derive(Default)]
 pub(crate) struct Route {
@@ -18,6 +19,8 @@ pub(crate) struct Route {
     orphaned: bool,
     /// How much had been written to the link at the last mark.
     mark: u64,
+    /// The sequence number that was overdue when the daemon was last asked, and its answer.
+    overdue: Option<Box<(u64, Backlog)>>,
     pub(super) streak: Streak,
     /// The members that have been given the multicast datagram now being sent.
     pub(super) served: Vec<EndpointId>,
@@ -60,6 +63,13 @@ impl Route {
 
     pub(super) fn mark(&mut self) {
         self.mark = self.peer().map_or(0, |peer| peer.sending.lock().link.progress().0);
+    }
+
+    pub(super) fn is_held(&mut self, endpoint: &Endpoint, awaited: u64) -> bool {
+        let peer = self.peer().filter(|_| endpoint.fabric.daemon().is_some());
+        let Some(backlog) = peer.map(|peer| endpoint.backlog_with(peer)) else { return false };
+        let earlier = self.overdue.replace(Box::new((awaited, backlog)));
+        backlog.may_hold(earlier.filter(|it| it.0 == awaited).map(|it| it.1))
     }
 
     pub(super) fn delivery(&self, endpoint: &Endpoint) -> Delivery {

@@ -240,8 +240,8 @@ impl Host for Turn<'_> {
         route.delivery(self.endpoint)
     }
 
-    fn is_held(&self, route: &Route) -> bool {
-        route.peer().is_some_and(|peer| self.endpoint.is_held(peer))
+    fn is_held(&self, route: &mut Route, awaited: u64) -> bool {
+        route.is_held(self.endpoint, awaited)
     }
 
     #[inline(always)]

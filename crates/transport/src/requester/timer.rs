@@ -168,7 +168,7 @@ impl<R: Default> Requester<R> {
             // A peer that was stopped gets one whole period to answer once it runs again.
             let pending = delivery == Delivery::Pending
                 || self.next == self.acked
-                || host.is_held(&self.route);
+                || host.is_held(&mut self.route, self.acked);
             if !std::mem::replace(&mut self.timer.paused, pending) && !pending {
                 self.retry(qp, host);
             }
