@@ -238,7 +238,9 @@ impl Route {
     /// How far its frames have got, through the relay and the gate together.
     pub(crate) fn progress(&mut self) -> Progress {
         let gate = self.gate.as_ref().map(|(gate, _)| gate);
-        let holding = gate.is_some_and(Link::is_holding)
+        // While a gate is being loaded, the sender's progress thread is waiting for it.
+        let holding = self.loading
+            || gate.is_some_and(Link::is_holding)
             || self.uplink.has_record()
             || !self.delivery.link.is_drained();
         let (relayed, read) = self.delivery.link.progress();
