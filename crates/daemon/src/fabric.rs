@@ -51,6 +51,8 @@ pub(crate) struct Fabric {
     pub(crate) members: HashMap<EndpointId, Member>,
     /// The members whose outboxes the relay is watching, the latency class first.
     pub(crate) warm: Vec<EndpointId>,
+    /// One of them has had its turn at a rate, and is to go to the back.
+    pub(crate) reorder: bool,
     /// By tenant, what its ended endpoints had reported, and the bytes relayed for them.
     pub(crate) retired: HashMap<String, (Traffic, u64)>,
     /// The operator's BPF object that is in force.
@@ -72,6 +74,7 @@ impl Fabric {
             directory_file,
             members,
             warm,
+            reorder: false,
             retired,
             function: None,
         })

@@ -42,6 +42,8 @@ pub(crate) struct Member {
     pub(crate) busy: Vec<EndpointId>,
     /// While the relay is watching its outbox: when it last sent something.
     pub(crate) warm: Option<u64>,
+    /// When it last used a rate that others may be waiting for.
+    pub(crate) last_turn: u64,
     /// The gates into it that have been announced and not yet fetched.
     pub(crate) gates_in: VecDeque<(EndpointId, Vec<OwnedFd>)>,
 
@@ -101,6 +103,7 @@ impl Member {
             routes: HashMap::new(),
             busy: Vec::new(),
             warm: None,
+            last_turn: 0,
             gates_in: VecDeque::new(),
             met: HashSet::new(),
             ended: Vec::new(),

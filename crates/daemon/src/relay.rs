@@ -45,6 +45,13 @@ impl Fabric {
 
     /// Gives each warm member a turn. Returns whether anything was forwarded.
     pub(crate) fn relay(&mut self, now: u64) -> bool {
+        if std::mem::take(&mut self.reorder) {
+            let mut warm = std::mem::take(&mut self.warm);
+            warm.sort_by_key(|id| {
+                self.members.get(id).map(|it| (!self.is_urgent(it), it.last_turn))
+            });
+            self.warm = warm;
+        }
         let (mut moved, mut index) = (false, 0);
         while let Some(&id) = self.warm.get(index) {
             moved |= self.serve(now, id);
@@ -115,17 +122,23 @@ impl Fabric {
             });
         }
         let Some(member) = self.members.get_mut(&id) else { return false };
-        let (mut moved, mut gated) = (false, Vec::new());
+        let (mut moved, mut gated, mut turn) = (false, Vec::new(), None);
         let Member { busy, routes, outbox, door, relayed_bytes, .. } = member;
         busy.retain(|to| {
             routes.get_mut(to).is_some_and(|route| {
                 let visit = route.visit(&self.authority, now, outbox, door);
                 moved |= visit.moved;
                 *relayed_bytes += visit.bytes;
+                turn = turn.or(visit.had_turn.then_some(*to));
                 gated.extend(visit.gated.then_some(*to));
                 route.is_busy()
             })
         });
+        if let Some(to) = turn {
+            // Whoever is first when a rate allows a frame gets it, so the first goes last.
+            busy.sort_by_key(|other| *other == to);
+            (member.last_turn, self.reorder) = (now, true);
+        }
         if moved {
             member.warm = Some(now);
         }

@@ -17,11 +17,15 @@ use cordage_ring::{Bytes, Space};
 use cordage_transport::Denied;
 use cordage_transport::frame::Header;
 
+use crate::MILLISECOND;
 use crate::authority::Authority;
 
 /// What one visit forwards at most: this many small frames, or four of the largest.
 const BUDGET: usize = 64;
 const BYTES_AS_FRAME: usize = 2048;
+/// A frame that others have beaten to its tenant's rate is next looked at this long before it is due.
+/// Without that, a sender that spins on a gate would always be first.
+const HEAD_START: u64 = MILLISECOND;
 
 /// How a visit ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +44,8 @@ pub(crate) enum Rest {
 #[derive(Default)]
 pub(crate) struct Visit {
     pub(crate) moved: bool,
+    /// It has used a rate that others may be waiting for.
+    pub(crate) had_turn: bool,
     /// The payload of the frames that it took.
     pub(crate) bytes: u64,
     /// The sender has announced its gate, which the receiver is to be given before the marker.
@@ -62,6 +68,8 @@ pub(crate) struct Route {
     uplink: Inbound,
     delivery: Delivery,
     pub(crate) rest: Rest,
+    /// The time as of which a frame with a head start is judged.
+    due: u64,
     /// The sender is back on its lane, and the receiver is yet to be told.
     demoting: bool,
     /// The sender's gate, and whether the receiver has been told of it.
@@ -157,6 +165,7 @@ impl Route {
                 has_lane: false,
             },
             rest: Rest::Empty,
+            due: 0,
             demoting: false,
             gate: None,
             loading: false,
@@ -193,6 +202,7 @@ impl Route {
             if budget == 0 {
                 break Rest::Unfinished;
             }
+            let now = now.max(std::mem::take(&mut self.due));
             let (mut held, mut len) = (Rest::Empty, 0);
             let step = self.uplink.step(&outbox.inbox, |arrival| {
                 let (header, bytes) = match arrival {
@@ -220,6 +230,14 @@ impl Route {
             (visit.moved, visit.bytes) = (true, visit.bytes + len as u64);
             budget = budget.saturating_sub(1 + len / BYTES_AS_FRAME);
         };
+        let throttled = |rest| matches!(rest, Rest::Throttled(_));
+        visit.had_turn = visit.moved && (throttled(before) || throttled(self.rest));
+        if let Rest::Throttled(until) = self.rest
+            && throttled(before)
+            && !visit.moved
+        {
+            (self.due, self.rest) = (until, Rest::Throttled(until.saturating_sub(HEAD_START)));
+        }
         if visit.moved || before != Rest::Empty {
             self.delivery.link.notify();
         }
