@@ -14,8 +14,14 @@ extern "C" fn in_child() {
     for place in &UNINHERITED {
         let fd = place.swap(-1, Ordering::Relaxed);
         if fd >= 0 {
-            // SAFETY: a `ParentOnly` owns it, and sees from the generation that it is closed.
-            unsafe { rustix::io::close(fd) };
+            // A fork copies descriptors before memory, so one that is new may be missing here.
+            // SAFETY: a `ParentOnly` owns it, and sees from the generation that it is closed. `errno` is
+            // this thread's own.
+            unsafe {
+                let errno = *libc::__errno_location();
+                libc::close(fd);
+                *libc::__errno_location() = errno;
+            }
         }
     }
 }
