@@ -6,6 +6,7 @@ mod cm;
 mod commands;
 mod differential;
 mod ecosystem;
+mod guards;
 mod ibverbs_utils;
 mod install;
 mod operator;
