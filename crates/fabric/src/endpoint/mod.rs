@@ -78,6 +78,8 @@ pub(crate) struct Endpoint {
     backlog: Bitmap,
     /// The slots of the peers whose gate has been used since the last poll.
     batching: Bitmap,
+    /// Changes with every frame sent but an acknowledgement. Threads may lose each other's updates.
+    pub(crate) spoken: AtomicU32,
     timers: Timers,
     /// When the progress thread is next to look after the links; zero for never.
     upkeep_due: AtomicU64,
@@ -132,6 +134,7 @@ impl Attachment {
             readers: Readers::new(),
             backlog: Bitmap::default(),
             batching: Bitmap::default(),
+            spoken: 0.into(),
             timers: Timers::default(),
             upkeep_due: 0.into(),
             lease: Lease::default(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use cordage_ring::Bytes;
-use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP, Op};
+use cordage_transport::frame::{BASE_PAYLOAD, Flags, Header, MULTICAST_QP, Op};
 use cordage_transport::{Counter, Host, Lock, Owed, Service};
 
 use super::slip::Slip;
@@ -223,6 +223,7 @@ impl Endpoint {
         // The first frame after a pause is likely to be alone, and to be waited for. Looking for a
         // second would cost a cache miss.
         let polled = pace == Pace::Poll && !marked;
+        slip.note_spoken(self.spoken.load(Ordering::Relaxed));
         let streams = polled && slip.is_stream();
         if streams {
             if slip.is_paused() {
@@ -247,9 +248,8 @@ impl Endpoint {
                             recipient.deliver(self, source, header, payload);
                             bulk = payload.len() > BASE_PAYLOAD;
                             slip.note_frame(
-                                header.ack,
-                                payload.len() <= SMALL_PAYLOAD
-                                    && header.op().is_some_and(Op::is_request),
+                                payload.len() <= SMALL_PAYLOAD,
+                                header.flags.contains(Flags::ACK_REQUEST),
                             );
                             found.unattended |= bulk
                                 || header.op().is_some_and(|op| op != Op::Send && op.is_request());

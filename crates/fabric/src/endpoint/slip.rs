@@ -8,24 +8,33 @@ use std::time::Duration;
 
 use cordage_link::clock;
 
-/// This many frames in a row, with none going the other way, are a stream.
+/// This many small frames in a row, while this endpoint sends nothing but acknowledgements, are a stream.
 const STREAM: u32 = 16;
 /// How long the reader looks away, which is the most that a stream's last frame is delayed.
 const PAUSE: Duration = Duration::from_nanos(1200);
 
 #[derive(Default)]
 pub(super) struct Slip {
-    /// The acknowledgement on the last frame, and how many in a row have carried it.
-    ack: u32,
+    /// How many frames the endpoint had sent when the run began.
+    spoken: u32,
     run: u32,
+    /// The last frame's sender may be waiting for its acknowledgement.
+    awaited: bool,
     paused_until: Option<Duration>,
 }
 
 impl Slip {
     #[inline(always)]
-    pub(super) fn note_frame(&mut self, ack: u32, small: bool) {
-        self.run = if small && ack == self.ack { self.run.saturating_add(1) } else { 0 };
-        self.ack = ack;
+    pub(super) fn note_frame(&mut self, small: bool, awaited: bool) {
+        (self.run, self.awaited) = (if small { self.run.saturating_add(1) } else { 0 }, awaited);
+    }
+
+    /// Ends the run if the endpoint has sent something since it began.
+    #[inline(always)]
+    pub(super) fn note_spoken(&mut self, spoken: u32) {
+        if spoken != self.spoken {
+            (self.spoken, self.run, self.paused_until) = (spoken, 0, None);
+        }
     }
 
     #[inline(always)]
@@ -45,7 +54,7 @@ impl Slip {
     pub(super) fn note_empty(&mut self, again: bool) {
         if again {
             self.run = 0;
-        } else if self.is_stream() {
+        } else if self.is_stream() && !self.awaited {
             self.paused_until = Some(clock::now() + PAUSE);
         }
     }

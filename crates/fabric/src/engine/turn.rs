@@ -99,13 +99,14 @@ impl<'a> Turn<'a> {
         len: usize,
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Sent {
+        let speaks = len > 0 || header.op().is_some_and(|op| op.is_request());
+        let spoken = &self.endpoint.spoken;
+        spoken.store(spoken.load(Ordering::Relaxed).wrapping_add(speaks.into()), Ordering::Relaxed);
         let mut sending = peer.sending.lock();
         // An acknowledgement is too small to be unfair.
         let makes_way =
             || self.spent.get() >= QUANTUM || !self.in_line && !sending.waiting.is_empty();
-        if sending.closing
-            || makes_way() && (len > 0 || header.op().is_some_and(|op| op.is_request()))
-        {
+        if sending.closing || speaks && makes_way() {
             self.endpoint.enqueue(peer, &mut sending, self.pair, false);
             return Sent::Later;
         }
