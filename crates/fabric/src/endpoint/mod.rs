@@ -4,6 +4,7 @@
 //! groups; a queue pair's; a shared receive queue; an outbound link; a key; a completion queue. The
 //! other tables and the timers come last.
 
+mod courtesy;
 mod managed;
 mod numbers;
 mod peer;

@@ -1,21 +1,17 @@
 //! Progress inside the application's own calls.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use cordage_ring::Attention;
 
+use super::courtesy::Courtesy;
 use super::{Endpoint, Pace};
 use crate::engine::Turn;
 use cordage_link::clock;
 
 /// The empty polls that show that an application which armed a queue is not going to block after all.
 const PROBATION: u32 = 64;
-/// The empty polls between two yields of the core, and the same when the last yield let another run.
-const YIELD_EVERY: u32 = 512;
-const YIELD_EVERY_CROWDED: u32 = 8;
-/// A yield that takes this long has let another thread run.
-const CROWDED: Duration = Duration::from_micros(2);
 /// How long a polling application waits for an answer before it looks into why there is none.
 const PATIENCE: Duration = Duration::from_micros(20);
 /// How long a peer whose lease proved stale counts as passive: until that lease must have lapsed.
@@ -25,7 +21,7 @@ const DISTRUST: Duration = super::thread::LEASE.saturating_mul(3);
 #[derive(Default)]
 pub(super) struct Idle {
     polls: AtomicU32,
-    crowded: AtomicBool,
+    courtesy: Courtesy,
     /// When the run was first noticed, or zero, and how often its cause has been looked into.
     since: AtomicU64,
     chases: AtomicU32,
@@ -76,8 +72,7 @@ impl Endpoint {
         }
         let polls = self.idle.polls.load(Ordering::Relaxed) + 1;
         self.idle.polls.store(polls, Ordering::Relaxed);
-        let crowded = self.idle.crowded.load(Ordering::Relaxed);
-        let due = polls >= if crowded { YIELD_EVERY_CROWDED } else { YIELD_EVERY };
+        let due = polls >= self.idle.courtesy.patience();
         if due {
             self.pass_time();
         }
@@ -107,9 +102,8 @@ impl Endpoint {
             }
         }
         self.send_backlog();
-        let before = clock::now();
-        std::thread::yield_now();
-        idle.crowded.store(clock::now() > before + CROWDED, Ordering::Relaxed);
+        let since = Duration::from_nanos(idle.since.load(Ordering::Relaxed));
+        idle.courtesy.give_way(if since.is_zero() { since } else { now.saturating_sub(since) });
     }
 
     /// Deals with peers whose application took the lease and then turned to other things.
