@@ -20,6 +20,8 @@ const MAX_KEPT: usize = 1 << 16;
 /// How soon a gate whose receiver had no room is called again at first, and at the latest.
 const FIRST_RETRY: Duration = Duration::from_micros(50);
 const LAST_RETRY: Duration = Duration::from_millis(10);
+/// The longest that a gate which has just had its turn at a rate lets its tenant's others go first.
+const COURTESY: Duration = Duration::from_micros(500);
 
 /// What became of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,8 @@ struct Gate {
     /// When to call it again for what it has left behind, and whether a call before then is in vain.
     retry: Option<(Duration, bool)>,
     backoff: Duration,
+    /// The calls in a row that policy has held back without passing anything.
+    losses: u32,
 }
 
 enum Way {
@@ -104,7 +108,7 @@ impl Outbound {
     /// Moves to a gate with the next record.
     pub fn set_gate(&mut self, sender: gate::Sender) {
         let producer = sender.ring().producer();
-        let way = Way::Gate(Gate { sender, retry: None, backoff: FIRST_RETRY });
+        let way = Way::Gate(Gate { sender, retry: None, backoff: FIRST_RETRY, losses: 0 });
         self.dedicated = Some(Dedicated { way, producer, in_use: false });
     }
 
@@ -302,7 +306,13 @@ impl Outbound {
             std::iter::repeat_with(|| gate.sender.call()).find(|outcome| *outcome != Outcome::More);
         gate.retry = match outcome {
             Some(Outcome::Sent) => None,
-            Some(Outcome::Wait(delay)) => Some((clock::now() + delay, true)),
+            Some(Outcome::Wait(delay)) => {
+                // Whoever calls first when the rate allows a frame gets it, so the longest wait calls first.
+                let lost = producer.unread() == staged && gate.retry.is_some();
+                gate.losses = if lost { gate.losses.saturating_add(1) } else { 0 };
+                let courtesy = COURTESY.min(delay / 4) / gate.losses.saturating_add(1);
+                Some((clock::now() + delay + courtesy, true))
+            }
             Some(Outcome::Full) => {
                 // The receiver has no way to wake a sender of another tenant.
                 let stuck = producer.unread() == staged && gate.retry.is_some();
