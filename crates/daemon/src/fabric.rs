@@ -51,6 +51,8 @@ pub(crate) struct Fabric {
     pub(crate) members: HashMap<EndpointId, Member>,
     /// The members whose outboxes the relay is watching, the latency class first.
     pub(crate) warm: Vec<EndpointId>,
+    /// The member to which something was last forwarded.
+    pub(crate) last_recipient: Option<EndpointId>,
     /// One of them has had its turn at a rate, and is to go to the back.
     pub(crate) reorder: bool,
     /// By tenant, what its ended endpoints had reported, and the bytes relayed for them.
@@ -74,6 +76,7 @@ impl Fabric {
             directory_file,
             members,
             warm,
+            last_recipient: None,
             reorder: false,
             retired,
             function: None,

@@ -13,6 +13,8 @@ use crate::route::{Rest, Route};
 
 /// A member that has sent nothing for this long is left to ring.
 const COOL_AFTER: u64 = MILLISECOND;
+/// How soon a poller answers a frame, in nanoseconds, if it does so at once.
+const ANSWER_WITHIN: u64 = 2500;
 /// The gates that are kept for a member that does not fetch them.
 const MAX_UNFETCHED: usize = 32;
 
@@ -64,6 +66,24 @@ impl Fabric {
             }
         }
         moved
+    }
+
+    /// The same, and then waits a moment for an answer if the recipient polls on another core. Giving
+    /// this core away and getting it back would take longer than that answer does.
+    pub(crate) fn relay_with_answer(&mut self, mut time: u64) -> bool {
+        if !self.relay(time) {
+            return false;
+        }
+        let recipient = self.last_recipient.and_then(|id| self.members.get(&id));
+        let core =
+            recipient.map_or(0, |member| member.outbox.inbox.head.core.load(Ordering::Relaxed));
+        if core != 0 && core != rustix::thread::sched_getcpu() as u32 + 1 {
+            let deadline = crate::now() + ANSWER_WITHIN;
+            while time < deadline && !self.relay(time) {
+                time = crate::now();
+            }
+        }
+        true
     }
 
     /// Stops watching a member, and removes it if it has left, unless it still has frames waiting.
@@ -128,6 +148,9 @@ impl Fabric {
             routes.get_mut(to).is_some_and(|route| {
                 let visit = route.visit(&self.authority, now, outbox, door);
                 moved |= visit.moved;
+                if visit.moved {
+                    self.last_recipient = Some(*to);
+                }
                 *relayed_bytes += visit.bytes;
                 turn = turn.or(visit.had_turn.then_some(*to));
                 gated.extend(visit.gated.then_some(*to));

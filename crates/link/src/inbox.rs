@@ -55,6 +55,8 @@ pub struct Head {
     /// How many keys and records have memory.
     pub key_count: AtomicU32,
     pub record_count: AtomicU32,
+    /// In an outbox: one more than the number of the core on which the application last polled in vain.
+    pub core: AtomicU32,
     /// How many lanes have ever been claimed.
     pub lane_count: AtomicU32,
     /// Set before the endpoint first publishes a name.

@@ -43,8 +43,8 @@ impl Stores {
         let best = &mut self.best[usize::from(streaming)];
         *best = if place.is_multiple_of(SAMPLES) { time } else { time.min(*best) };
         if place == 2 * SAMPLES - 1 {
-            // Streaming costs the reader more, which is not measured here.
-            self.streaming = self.best[1] * 5 < self.best[0] * 4;
+            // Streaming costs the reader more, and makes the ordinary stores that follow it look slow.
+            self.streaming = self.best[1] * 5 < self.best[0] * 2;
         }
     }
 }

@@ -137,7 +137,7 @@ impl Server {
         while !self.stopping {
             let mut time = now();
             for _ in 0..PASSES {
-                if self.fabric.relay(time) {
+                if self.fabric.relay_with_answer(time) {
                     awake_until = if time < no_spin_until { 0 } else { time + SPIN };
                 }
                 if time >= awake_until {

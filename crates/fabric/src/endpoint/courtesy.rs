@@ -11,7 +11,7 @@ use cordage_link::clock;
 
 /// The empty polls between two turns given to others, and the same when there were others last time.
 const EVERY: u32 = 512;
-const EVERY_CROWDED: u32 = 16;
+const EVERY_CROWDED: u32 = 8;
 /// A yield that takes this long has let another thread run.
 const CROWDED: Duration = Duration::from_micros(3);
 /// Two yields that take this long, within [`SLOW_WITHIN`], are no accident.
@@ -37,8 +37,9 @@ impl Courtesy {
         if self.crowded.load(Ordering::Relaxed) { EVERY_CROWDED } else { EVERY }
     }
 
-    /// Lets others run, for a caller that has polled in vain for `waited`.
-    pub(super) fn give_way(&self, waited: Duration) {
+    /// Lets others run, for a caller that has polled in vain for `waited`. If it is `relayed`, the daemon
+    /// may be waiting for this core, and takes too short a turn to be noticed.
+    pub(super) fn give_way(&self, waited: Duration, relayed: bool) {
         let before = clock::now();
         if clock::nanos(before) < self.sleepy_until.load(Ordering::Relaxed) {
             // A peer on another core may be about to answer.
@@ -49,7 +50,7 @@ impl Courtesy {
         }
         std::thread::yield_now();
         let after = clock::now();
-        self.crowded.store(after > before + CROWDED, Ordering::Relaxed);
+        self.crowded.store(relayed || after > before + CROWDED, Ordering::Relaxed);
         if after > before + SLOW {
             let last =
                 Duration::from_nanos(self.last_slow.swap(clock::nanos(after), Ordering::Relaxed));

@@ -102,8 +102,17 @@ impl Endpoint {
             }
         }
         self.send_backlog();
+        let mut relayed = false;
+        if let Some(outbox) = &self.outbox {
+            let core = rustix::thread::sched_getcpu() as u32 + 1;
+            if outbox.inbox.head.core.load(Ordering::Relaxed) != core {
+                outbox.inbox.head.core.store(core, Ordering::Relaxed);
+            }
+            relayed = outbox.is_attended();
+        }
         let since = Duration::from_nanos(idle.since.load(Ordering::Relaxed));
-        idle.courtesy.give_way(if since.is_zero() { since } else { now.saturating_sub(since) });
+        idle.courtesy
+            .give_way(if since.is_zero() { since } else { now.saturating_sub(since) }, relayed);
     }
 
     /// Deals with peers whose application took the lease and then turned to other things.

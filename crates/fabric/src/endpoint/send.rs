@@ -17,7 +17,7 @@ const LINGER: Duration = Duration::from_secs(1);
 const BURST: u32 = 2;
 const BATCH: u32 = 32;
 /// In a batch, each this many bytes count as one more frame.
-const BYTES_AS_FRAME: usize = 2048;
+const BYTES_AS_FRAME: usize = 3072;
 
 impl Endpoint {
     /// Puts a queue pair in line for a link: at the front if it has lost its turn for want of room.
