@@ -294,6 +294,10 @@ impl Consumer {
         if tag_of(word) == TAG_PAD || footprint(len) > self.ring.to_end(self.tail) {
             return Err(Corrupt);
         }
+        if len > LINE - WORD {
+            // It arrives while the first line is being decoded.
+            prefetch::<false>(self.ring.address(self.tail + LINE));
+        }
         let start = self.ring.address(self.tail).wrapping_add(1).cast();
         // SAFETY: the record ends before the ring does.
         let (result, done) = read(tag_of(word), unsafe { Bytes::new(start, len as usize) });

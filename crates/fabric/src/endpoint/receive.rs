@@ -284,6 +284,9 @@ impl Endpoint {
         self.wake_sender(link, peer.as_deref());
         if polled && budget > 0 {
             slip.note_empty(frames == 0 && *empty > 0);
+        } else if streams {
+            // They arrive while the application deals with this batch.
+            link.prefetch();
         }
         found.frames += frames;
         *empty = if frames == 0 { empty.saturating_add(1) } else { 0 };
