@@ -103,7 +103,10 @@ pub unsafe fn write(fd: RawFd, bytes: &[u8]) -> Option<Result<usize, c_int>> {
         return (bytes.len() != 8 && descriptors::is_plausible(fd)).then_some(Err(libc::EINVAL));
     };
     let result = match command.code {
-        RDMA_USER_CM_CMD_GET_EVENT => get_event(fd, command),
+        RDMA_USER_CM_CMD_GET_EVENT => get_event(fd, command).map_err(|error| match error {
+            libc::EACCES | libc::EBADF if !is_marked(fd) => wait::on_closed(fd),
+            error => error,
+        }),
         _ => with_table(|table| table.serve(fd, command)),
     };
     Some(result.map(|()| bytes.len()))
@@ -128,9 +131,10 @@ fn get_event(fd: RawFd, command: Command) -> Result<(), c_int> {
 pub fn close(fd: RawFd) {
     // A child of vfork shares the marks and the table with its parent, and must change neither.
     if !INSIDE.get() && process().is_ok() {
-        descriptors::unmark(fd);
         let _ = with_table(|table| {
+            // This can take a while, and other threads' commands must not reach the eventfd meanwhile.
             table.close(fd);
+            descriptors::unmark(fd);
             Ok(())
         });
     }

@@ -38,6 +38,25 @@ pub fn wait(fd: RawFd, mixed: bool) -> Result<(), c_int> {
     }
 }
 
+/// Finishes a wait whose channel another thread has closed since the call began, and returns its error.
+///
+/// A call into the kernel keeps the file open and so goes on waiting. rping counts on that: it closes the
+/// channel under its event thread, which ends the process with an error if its wait fails.
+pub fn on_closed(fd: RawFd) -> c_int {
+    // SAFETY: this command takes no argument.
+    let flags = unsafe { libc::fcntl(fd, libc::F_GETFL) };
+    if flags >= 0 && flags & libc::O_NONBLOCK != 0 {
+        return libc::EAGAIN;
+    }
+    loop {
+        // SAFETY: there are no entries.
+        unsafe { poll(std::ptr::null_mut(), 0, -1) };
+        if !every_handler_restarts() {
+            return libc::EINTR;
+        }
+    }
+}
+
 /// `poll` never restarts and does not say which signal came, so all that could have are asked.
 fn every_handler_restarts() -> bool {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
