@@ -184,11 +184,6 @@ impl QueuePair {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
         let posted = self.pair.machine.post_send(&Turn::new(endpoint, &self.pair), request);
-        // The list's earlier requests may be for other peers, or ahead of one that has to wait.
-        if self.pair.listing.load(Ordering::Relaxed) {
-            self.pair.listing.store(false, Ordering::Relaxed);
-            endpoint.flush_batches();
-        }
         endpoint.send_backlog();
         Ok(posted?)
     }
@@ -200,7 +195,6 @@ impl QueuePair {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
         let posted = self.pair.machine.post_send(&Turn::batched(endpoint, &self.pair), request);
-        self.pair.listing.store(posted.is_ok(), Ordering::Relaxed);
         if posted.is_err() {
             endpoint.flush_batches();
         }

@@ -40,8 +40,6 @@ pub(crate) struct Pair {
     /// The endpoint for whose link it is in line, or zero.
     pub(crate) queued_on: AtomicU32,
     pub(crate) requests_first: AtomicBool,
-    /// Its last request was not the last of its list.
-    pub(crate) listing: AtomicBool,
     /// The time of its timer, or zero.
     pub(crate) due: AtomicU64,
     /// Its public handles. Only an XRC target has several.
@@ -68,7 +66,6 @@ impl Pair {
             pinned: 0.into(),
             queued_on: 0.into(),
             requests_first: false.into(),
-            listing: false.into(),
             due: 0.into(),
             handles: 1.into(),
             destroyed: false.into(),
