@@ -13,7 +13,7 @@ SUITE ?= verbs
 MODES ?= relay gate
 
 # The tests of programs and behaviours, without those whose subject no mode changes.
-COMPATIBILITY_TESTS := verbs:: ibverbs_utils:: perftest:: cm:: ecosystem:: $(addprefix --skip ,\
+COMPATIBILITY_TESTS := verbs:: ibverbs_utils:: perftest:: cm:: virtual_hosts:: ecosystem:: $(addprefix --skip ,\
 	::embedded:: in_a_container has_a_test soft_roce real_devices conda::)
 
 BUILD_PACKAGES := gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config

@@ -7,11 +7,29 @@ use crate::verbs::{IBV_PORT_CM_SUP, IBV_PORT_EXTENDED_SPEEDS_SUP, IBV_PORT_SYS_I
 /// The tree's name, in the directory that the stand-in is loaded from.
 pub const ROOT: &str = "view";
 
-/// The device's name.
-pub const DEVICE: &str = "cordage0";
+/// The names of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceNames {
+    /// What programs call it.
+    pub name: &'static str,
+    /// Its character special file. The kernel numbers its own from zero.
+    pub file: &'static str,
+}
 
-/// The name of the device's character special file. The kernel numbers its own from zero.
-pub const DEVICE_FILE: &str = "uverbs255";
+/// The devices that a process can have, by index.
+pub const DEVICES: [DeviceNames; 8] = [
+    DeviceNames { name: "cordage0", file: "uverbs255" },
+    DeviceNames { name: "cordage1", file: "uverbs254" },
+    DeviceNames { name: "cordage2", file: "uverbs253" },
+    DeviceNames { name: "cordage3", file: "uverbs252" },
+    DeviceNames { name: "cordage4", file: "uverbs251" },
+    DeviceNames { name: "cordage5", file: "uverbs250" },
+    DeviceNames { name: "cordage6", file: "uverbs249" },
+    DeviceNames { name: "cordage7", file: "uverbs248" },
+];
+
+/// The name of the device that every process has.
+pub const DEVICE: &str = DEVICES[0].name;
 
 /// The name of the connection manager's character special file.
 pub const CM_FILE: &str = "rdma_cm";

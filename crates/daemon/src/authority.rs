@@ -6,7 +6,6 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 
 use cordage_gate::{Link, Loader};
-use cordage_link::LID;
 use cordage_policy::{Crossing, Frame, Tables, Verdict};
 
 /// What decides on frames. The relay and the gates use the same tables, so a limit holds across both.
@@ -53,8 +52,8 @@ impl Deref for Authority {
     }
 }
 
-/// A gate to be loaded, and the connection that is waiting for it.
-pub(crate) type Order = (u32, Crossing);
+/// The connection that is waiting for a gate, the gate's crossing, and its sender's LID.
+pub(crate) type Order = (u32, Crossing, u16);
 
 /// The thread that loads gates, since the verifier takes milliseconds.
 pub(crate) struct Workshop {
@@ -68,7 +67,7 @@ impl Workshop {
         let ((orders, taken), (deliver, finished)) = (mpsc::channel::<Order>(), mpsc::channel());
         std::thread::Builder::new().name("gates".into()).spawn(move || {
             for order in taken {
-                let _ = deliver.send((order, loader.link(order.1, LID)));
+                let _ = deliver.send((order, loader.link(order.1, order.2)));
                 let _ = rustix::io::write(&signal, &1u64.to_ne_bytes());
             }
         })?;

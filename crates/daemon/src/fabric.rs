@@ -5,10 +5,10 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, anyhow};
-use cordage_link::calls::{Mode, Wish};
+use cordage_link::calls::{Mode, Reply, Wish};
 use cordage_link::directory::Directory;
 use cordage_link::status::Traffic;
-use cordage_link::{EndpointId, LID, MAGIC};
+use cordage_link::{EndpointId, MAGIC};
 use cordage_policy::{self as policy, Config, Governor, Priority, Seat, State};
 use cordage_ring::Segment;
 use cordage_transport::Service;
@@ -22,6 +22,9 @@ use crate::{MILLISECOND, config, status};
 
 /// How long the frames that an ended endpoint left in its outbox are still delivered.
 const LEAVING: u64 = 1000 * MILLISECOND;
+
+/// The virtual hosts that one user may name, so that nobody can use them all up.
+const MAX_USER_HOSTS: usize = 256;
 
 /// An error number, and a sentence for the client.
 pub(crate) struct Refusal(pub(crate) i32, pub(crate) String);
@@ -57,6 +60,8 @@ pub(crate) struct Fabric {
     pub(crate) reorder: bool,
     /// By tenant, what its ended endpoints had reported, and the bytes relayed for them.
     pub(crate) retired: HashMap<String, (Traffic, u64)>,
+    /// By user, how many virtual hosts it has been the first to name.
+    hosts_named: HashMap<u32, usize>,
     /// The operator's BPF object that is in force.
     function: Option<Vec<u8>>,
 }
@@ -79,6 +84,7 @@ impl Fabric {
             last_recipient: None,
             reorder: false,
             retired,
+            hosts_named: HashMap::new(),
             function: None,
         })
     }
@@ -126,25 +132,42 @@ impl Fabric {
         }
     }
 
-    /// Admits a caller and returns its id, its mode and its descriptors. A trial leaves no trace.
+    /// The LID of the port that a caller asks for.
+    fn port(&mut self, caller: &Caller, wish: &Wish) -> Result<u16, Refusal> {
+        let hosts = &self.directory.virtual_hosts;
+        if let Some(name) = wish.host.as_ref().filter(|name| hosts.find(name).is_none()) {
+            let named = self.hosts_named.entry(caller.uid).or_default();
+            if *named == MAX_USER_HOSTS || hosts.claim(name).is_none() {
+                let why = "this user has named as many virtual hosts as it may; reuse a name";
+                return Err(Refusal(libc::ENOMEM, why.into()));
+            }
+            *named += 1;
+        }
+        let lid = self.directory.lid_of(wish.host.as_ref(), wish.device);
+        lid.ok_or_else(|| Refusal(libc::ENODEV, format!("there is no device {}", wish.device)))
+    }
+
+    /// Admits a caller and returns its id, its [`Reply::Joined`] and its descriptors. A trial leaves no
+    /// trace but its virtual host's name.
     pub(crate) fn join(
         &mut self,
         now: u64,
         caller: &Caller,
         wish: &Wish,
         trial: bool,
-    ) -> Result<(EndpointId, Mode, Vec<OwnedFd>), Refusal> {
-        let id = self.directory.next_endpoint();
-        let seat = self.governor.admit(now, &caller.identity, id.get(), LID)?;
+    ) -> Result<(EndpointId, Reply, Vec<OwnedFd>), Refusal> {
+        let (id, lid) = (self.directory.next_endpoint(), self.port(caller, wish)?);
+        let seat = self.governor.admit(now, &caller.identity, id.get(), lid)?;
         let joined = self.choose(seat, wish).and_then(|mode| {
+            let reply = Reply::Joined { id, mode, lid };
             if trial {
-                return Ok((id, mode, Vec::new()));
+                return Ok((id, reply, Vec::new()));
             }
             let takes_gates = mode != Mode::Relay && wish.no_gate.is_none();
-            let (member, fds) = Member::new((id, seat), caller, mode, takes_gates)?;
+            let (member, fds) = Member::new((id, seat, lid), caller, mode, takes_gates)?;
             self.meter(&member);
             self.members.insert(id, member);
-            Ok((id, mode, fds))
+            Ok((id, reply, fds))
         });
         if trial || joined.is_err() {
             self.governor.release(now, seat);
@@ -260,8 +283,8 @@ fn last_words(member: &Member) -> Vec<Header> {
         Some(Header {
             version: frame::VERSION,
             kind: (Service::Rc as u8) << 4 | Op::Ack as u8,
-            source_lid: LID,
-            lid: LID,
+            source_lid: member.lid,
+            lid: record.peer_lid.load(Ordering::Relaxed) as u16,
             source_qp: Some(record.number.load(Ordering::Acquire)).filter(|number| *number != 0)?,
             qp: connection.peer_qp,
             ack: record.standing_ack()?,

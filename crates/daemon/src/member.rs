@@ -26,6 +26,7 @@ const MAX_NEWS: usize = 1 << 16;
 pub(crate) struct Member {
     pub(crate) id: EndpointId,
     pub(crate) seat: Seat,
+    pub(crate) lid: u16,
     pub(crate) uid: u32,
     pub(crate) pid: u32,
     pub(crate) mode: Mode,
@@ -69,7 +70,7 @@ pub(crate) fn sealed<T: Shared>(name: &str, extra: SealFlags) -> io::Result<(Seg
 impl Member {
     /// Returns it with the descriptors for its process.
     pub(crate) fn new(
-        (id, seat): (EndpointId, Seat),
+        (id, seat, lid): (EndpointId, Seat, u16),
         caller: &Caller,
         mode: Mode,
         takes_gates: bool,
@@ -93,6 +94,7 @@ impl Member {
         let member = Self {
             id,
             seat,
+            lid,
             uid: caller.uid,
             pid: caller.pid,
             mode,

@@ -28,8 +28,8 @@ const MAX_GATES: usize = GATES - 4;
 pub(crate) enum Outcome {
     Answer(Answer),
     Nothing,
-    /// Load a gate, and answer with [`Fabric::finish_promotion`].
-    LoadGate(Crossing),
+    /// Load a gate for a sender with this LID, and answer with [`Fabric::finish_promotion`].
+    LoadGate(Crossing, u16),
 }
 
 impl From<Reply> for Outcome {
@@ -39,8 +39,12 @@ impl From<Reply> for Outcome {
 }
 
 pub(crate) fn done_with(fds: &[BorrowedFd<'_>]) -> io::Result<Outcome> {
+    reply_with(Reply::Done, fds)
+}
+
+fn reply_with(reply: Reply, fds: &[BorrowedFd<'_>]) -> io::Result<Outcome> {
     Ok(Outcome::Answer((
-        Reply::Done,
+        reply,
         fds.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<_>>()?,
     )))
 }
@@ -145,9 +149,10 @@ impl Fabric {
         let trusted = |member: &Member| self.allows(member.seat, Mode::Direct, None).is_ok();
         // One that sends another way still needs the doorbell of one that writes to it directly.
         let needed = me.mode == Mode::Direct || other.mode == Mode::Direct;
+        let met = Reply::Met(other.lid);
         match needed && self.tenant(me) == self.tenant(other) && trusted(me) && trusted(other) {
-            true => Ok(done_with(&[other.inbox_file.as_fd(), other.door.bell().as_fd()])?),
-            false => Ok(Reply::Done.into()),
+            true => Ok(reply_with(met, &[other.inbox_file.as_fd(), other.door.bell().as_fd()])?),
+            false => Ok(met.into()),
         }
     }
 
@@ -239,7 +244,7 @@ impl Fabric {
             .ok_or_else(not_now)?;
         if wants_gate && !route.has_dedicated() {
             route.loading = true;
-            return Ok(Outcome::LoadGate(crossing));
+            return Ok(Outcome::LoadGate(crossing, self.members[&id].lid));
         }
         if route.promote() { Ok(Reply::Done.into()) } else { Err(not_now()) }
     }

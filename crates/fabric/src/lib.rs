@@ -19,10 +19,12 @@ pub mod limits;
 mod management;
 mod memory;
 mod options;
+mod port;
 pub mod status;
 mod table;
 
 pub use cordage_link::calls::Mode;
+pub use cordage_link::ports::HostName;
 pub use cordage_transport::{
     Access, Address, Attributes, Bind, Capacity, Completion, CompletionFlags, Event, Gid,
     GlobalRoute, Mask, Mtu, Opcode, Operation, Payload, Refusal, Remote, SendFlags, SendRequest,
@@ -30,7 +32,7 @@ pub use cordage_transport::{
 };
 
 pub use self::api::{
-    AsyncEvent, CompletionChannel, CompletionQueue, CompletionQueueOptions, Device, Port,
+    AsyncEvent, CompletionChannel, CompletionQueue, CompletionQueueOptions, Device,
     ProtectionDomain, QueuePair, QueuePairOptions, RawRegion, Region, SharedReceiveQueue, Window,
     WindowKind, XrcDomain,
 };
@@ -39,3 +41,4 @@ pub use self::event_queue::EventQueue;
 pub use self::home::Fabric;
 pub use self::memory::fault;
 pub use self::options::Options;
+pub use self::port::Port;

@@ -20,3 +20,5 @@ pub const MAX_PEERS: u32 = cordage_link::inbox::LANES as u32 - 1;
 pub const MAX_GROUPS: u32 = 1024;
 /// One endpoint's queue pairs in one multicast group.
 pub const MAX_GROUP_MEMBERS: u32 = 256;
+/// Devices of one host.
+pub const MAX_DEVICES: u8 = cordage_link::ports::MAX_DEVICES;

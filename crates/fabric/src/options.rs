@@ -4,6 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use cordage_link::calls::{Mode, SOCKET, SYSTEM_FABRIC};
+use cordage_link::ports::HostName;
 
 use crate::error::{Error, Result};
 
@@ -19,16 +20,21 @@ pub struct Options {
     /// Whether WRITE and READ may use `process_vm_writev` and `process_vm_readv`, from this process
     /// and into it.
     pub shortcuts: bool,
+    /// The virtual host to be on, which has LIDs and GIDs of its own. `None` is the real host.
+    pub host: Option<HostName>,
+    /// Which of the host's devices to open, below [`MAX_DEVICES`](crate::limits::MAX_DEVICES).
+    pub device: u8,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fabric: None, mode: None, shortcuts: true }
+        Self { fabric: None, mode: None, shortcuts: true, host: None, device: 0 }
     }
 }
 
 impl Options {
-    /// The defaults, changed by `CORDAGE_FABRIC`, `CORDAGE_MODE` and `CORDAGE_SHORTCUTS` (`on` or `off`).
+    /// The defaults, changed by `CORDAGE_FABRIC`, `CORDAGE_MODE`, `CORDAGE_HOST` and `CORDAGE_SHORTCUTS`
+    /// (`on` or `off`).
     pub fn from_env() -> Result<Self> {
         let fabric =
             env::var_os("CORDAGE_FABRIC").filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -42,7 +48,13 @@ impl Options {
         let mode = mode.map(|mode| mode.to_string_lossy().parse()).transpose();
         let mode =
             mode.map_err(|_| Error::invalid("CORDAGE_MODE must be direct, gate or relay"))?;
-        Ok(Self { fabric, mode, shortcuts })
+        let host = env::var_os("CORDAGE_HOST").filter(|host| !host.is_empty());
+        let host = host.map(|host| host.to_string_lossy().parse()).transpose().map_err(|_| {
+            Error::invalid(
+                "CORDAGE_HOST must be 1 to 32 letters, digits, dots, hyphens and underscores",
+            )
+        })?;
+        Ok(Self { fabric, mode, shortcuts, host, ..Self::default() })
     }
 
     /// The fabric directory that these options lead to now.

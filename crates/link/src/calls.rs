@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::EndpointId;
 use crate::names::{Name, Ticket};
+use crate::ports::HostName;
 use crate::status::Snapshot;
 
 /// The daemon's socket in a fabric directory. Where it exists, the fabric is a managed one.
@@ -63,6 +64,9 @@ pub struct Wish {
     pub mode: Option<Mode>,
     /// Why the process cannot call a gate, if it cannot.
     pub no_gate: Option<String>,
+    /// Its virtual host, if it is not on the real one, and the index of that host's device.
+    pub host: Option<HostName>,
+    pub device: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,7 +132,7 @@ pub enum Request {
     /// daemon's doorbell. The endpoint lasts as long as the connection.
     Join(Wish),
 
-    /// [`Reply::Gone`], or else [`Reply::Done`] and news of its end in due course. If it may be
+    /// [`Reply::Gone`], or else [`Reply::Met`] and news of its end in due course. If it may be
     /// written to directly, its inbox and its doorbell come too.
     Meet(EndpointId),
     /// [`Reply::Done`] or [`Reply::Gone`].
@@ -175,7 +179,10 @@ pub enum Reply {
     Joined {
         id: EndpointId,
         mode: Mode,
+        lid: u16,
     },
+    /// The LID of an endpoint that is running.
+    Met(u16),
     /// The endpoints that have ended, whose frames have all been delivered, and whether writing to
     /// peers directly is still allowed.
     News {

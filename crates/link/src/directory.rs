@@ -8,6 +8,7 @@ use cordage_transport::frame::MASK_24;
 use crate::EndpointId;
 use crate::inbox::Counts;
 use crate::names::Names;
+use crate::ports::{self, DEFAULT_LID, HostName, MAX_DEVICES, VirtualHosts};
 
 /// Queue pair numbers are handed out in blocks of this many.
 pub const BLOCK: u32 = 1024;
@@ -18,17 +19,43 @@ pub struct Directory {
     pub magic: AtomicU64,
     last_endpoint: AtomicU32,
     last_block: AtomicU32,
+    /// The real host's LID, or zero for the default.
+    lid: AtomicU32,
     /// The counts of endpoints that have ended. A daemon keeps these to itself, by tenant.
     pub retired: Counts,
     /// Each block's endpoint. The first and the last block hold special numbers and stay free.
     owners: [AtomicU32; BLOCKS],
     pub names: Names,
+    pub virtual_hosts: VirtualHosts,
 }
 
 // SAFETY: `repr(C)`, and atomics only.
 unsafe impl Shared for Directory {}
 
 impl Directory {
+    /// The LID of the real host's first device.
+    pub fn lid(&self) -> u16 {
+        (self.lid.load(Ordering::Relaxed) as u16).max(DEFAULT_LID)
+    }
+
+    /// For the daemon, before anybody joins.
+    pub fn set_lid(&self, lid: u16) {
+        self.lid.store(lid.into(), Ordering::Relaxed);
+    }
+
+    /// Whether the endpoints that have this LID are in this directory.
+    pub fn is_local(&self, lid: u16) -> bool {
+        lid == self.lid() || ports::VIRTUAL.contains(&lid)
+    }
+
+    /// The LID of a device of the real host, or of a virtual one that has been claimed.
+    pub fn lid_of(&self, host: Option<&HostName>, device: u8) -> Option<u16> {
+        match (host.map_or(Some(0), |name| self.virtual_hosts.find(name))?, device) {
+            (0, 0) => Some(self.lid()),
+            (host, _) => (device < MAX_DEVICES).then(|| ports::virtual_lid(host, device)),
+        }
+    }
+
     pub fn next_endpoint(&self) -> EndpointId {
         loop {
             let next = self.last_endpoint.fetch_add(1, Ordering::Relaxed).wrapping_add(1);

@@ -49,6 +49,8 @@ pub struct Head {
     /// In the process's own PID namespace.
     pub pid: AtomicU32,
     pub name: [AtomicU64; 2],
+    /// Its port's. A daemon goes by its own record of it.
+    pub lid: AtomicU32,
     /// A random number, and its address in the process's private memory; zero if shortcuts are off.
     pub cookie: AtomicU64,
     pub cookie_address: AtomicU64,

@@ -18,6 +18,7 @@ pub mod inbound;
 pub mod inbox;
 pub mod names;
 pub mod outbound;
+pub mod ports;
 pub mod record;
 pub mod socket;
 pub mod status;
@@ -31,8 +32,6 @@ pub use self::door::Door;
 
 /// The first word of each shared segment: "cordage", and the version of this crate's layouts.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"cordage\x01");
-/// The local identifier of a fabric's one host.
-pub const LID: u16 = 1;
 
 /// An endpoint's number on its fabric. It is not used again for four thousand million attachments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -116,6 +116,12 @@ pub struct LinkStatus {
 pub struct EndpointStatus {
     /// Its number on the fabric.
     pub id: u32,
+    /// Its port's LID.
+    pub lid: u16,
+    /// Its virtual host, unless it is on the real one.
+    pub host: Option<String>,
+    /// The index of its device among its host's.
+    pub device: u8,
     /// The process's id: in its own PID namespace, or under a daemon in the daemon's.
     pub pid: u32,
     /// The process's name when it attached. It may hold any character.
@@ -201,8 +207,12 @@ impl EndpointStatus {
                 .iter()
                 .any(|owner| owner.load(Ordering::Relaxed) == from.get()),
         };
+        let lid = head.lid.load(Ordering::Relaxed) as u16;
         Self {
             id: id.get(),
+            lid,
+            host: directory.virtual_hosts.name_of(lid).map(|name| name.to_string()),
+            device: crate::ports::place_of(lid).1,
             mode: Mode::Direct,
             tenant: None,
             suspended: false,

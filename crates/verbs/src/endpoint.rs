@@ -1,26 +1,40 @@
-//! The process's one endpoint on the fabric.
+//! The process's endpoints on the fabric, one for each device that it opens.
 
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use cordage_fabric::{Device, Options, Result};
+use cordage_abi::view::DEVICES;
+use cordage_fabric::{Device, Fabric, Options, Port, Result};
 
 struct Slot {
     process: u32,
-    device: Mutex<Weak<Device>>,
+    devices: [Mutex<Weak<Device>>; DEVICES.len()],
 }
 
-/// The process's device, opened on first use, and anew in a forked child or after it has failed.
+fn options(index: usize) -> Result<Options> {
+    let mut options = Options::from_env()?;
+    options.device = index as u8;
+    Ok(options)
+}
+
+/// A device's port, which can be asked for without opening the device.
+pub fn port(index: usize) -> Result<Port> {
+    let open = slot().devices[index].lock().unwrap_or_else(PoisonError::into_inner).upgrade();
+    let options = options(index)?;
+    open.map_or_else(|| Fabric::open(&options)?.port(&options), |device| Ok(device.port()))
+}
+
+/// One of the process's [`DEVICES`], opened on first use, and anew in a forked child or after it has failed.
 ///
 /// Whoever uses the endpoint holds on to the `Arc`. The process leaves the fabric with the last.
-pub fn device() -> Result<Arc<Device>> {
-    let mut current = slot().device.lock().unwrap_or_else(PoisonError::into_inner);
+pub fn device(index: usize) -> Result<Arc<Device>> {
+    let mut current = slot().devices[index].lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(device) =
         current.upgrade().filter(|device| !device.is_inherited() && !device.has_failed())
     {
         return Ok(device);
     }
-    let device = Arc::new(Device::open(&Options::from_env()?)?);
+    let device = Arc::new(Device::open(&options(index)?)?);
     *current = Arc::downgrade(&device);
     Ok(device)
 }
@@ -35,7 +49,7 @@ fn slot() -> &'static Slot {
         if let Some(slot) = unsafe { seen.as_ref() }.filter(|slot| slot.process == process) {
             return slot;
         }
-        let fresh = Box::into_raw(Box::new(Slot { process, device: Mutex::default() }));
+        let fresh = Box::into_raw(Box::new(Slot { process, devices: Default::default() }));
         let _ = SLOT.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
     }
 }

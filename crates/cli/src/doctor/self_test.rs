@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use cordage_abi::view::DEVICE;
 use cordage_fabric::{
-    Access, CompletionQueue, CompletionQueueOptions, Device, Fabric, Operation, Options, Port,
-    QueuePair, QueuePairOptions, Region, Remote, SendRequest, Service, Status,
+    Access, CompletionQueue, CompletionQueueOptions, Device, Fabric, Operation, Options, QueuePair,
+    QueuePairOptions, Region, Remote, SendRequest, Service, Status,
 };
 use tempfile::TempDir;
 
@@ -89,7 +89,7 @@ pub fn run(within: &Fabric, settings: &Options) -> Result<bool> {
     let mut line = String::new();
     BufReader::new(child.stdout.take().context("no pipe")?).read_line(&mut line)?;
     if let Ok(peer) = line.trim().parse() {
-        target.pair.connect(Port::EMBEDDED.lid, peer)?;
+        target.pair.connect(fabric.port(&settings)?.lid, peer)?;
         target.pair.post_receive(0, &[target.memory.piece(MAILBOX..LEN)])?;
     }
     // This closes the child's input, which is its signal to start.
@@ -113,7 +113,7 @@ pub fn initiate(settings: &Options, peer: u32, addr: u64, key: u32) -> Result<()
     let visible = Path::new("/sys/class/infiniband").join(DEVICE).exists();
     ensure!(visible, "the stand-in for libibverbs was not loaded");
     let side = Side::new(settings)?;
-    side.pair.connect(Port::EMBEDDED.lid, peer)?;
+    side.pair.connect(Fabric::open(settings)?.port(settings)?.lid, peer)?;
     writeln!(io::stdout(), "{}", side.pair.number())?;
     io::copy(&mut io::stdin(), &mut io::sink())?;
 

@@ -17,7 +17,9 @@ use std::process::Command;
 
 use anyhow::Result;
 use cordage_abi::symbols::STOCK_LIBRARY;
-use cordage_fabric::{Fabric, Mode};
+use cordage_abi::view::{DEVICES, DeviceNames};
+use cordage_fabric::limits::MAX_DEVICES;
+use cordage_fabric::{Fabric, HostName, Mode, Port};
 
 use self::cache::{Cache, Tree};
 use self::program::{Program, Refusal};
@@ -40,6 +42,16 @@ pub struct Options {
     #[arg(long)]
     mode: Option<Mode>,
 
+    /// Put the program on a virtual host, which has LIDs and GIDs of its own
+    /// [default: $CORDAGE_HOST, or the real host]
+    #[arg(long, value_name = "NAME")]
+    host: Option<HostName>,
+
+    /// How many devices the program sees: cordage0, cordage1 and so on, each with its own LID
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_DEVICES)))]
+    devices: u8,
+
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -54,11 +66,14 @@ pub fn run(options: Options) -> Result<Infallible> {
     // A verb can only return an error number, so this is the place to say what is wrong.
     let mut settings = options.fabric.options()?;
     settings.mode = options.mode.or(settings.mode);
+    settings.host = options.host.or(settings.host);
     let fabric = Fabric::open(&settings)?;
     fabric.check(&settings)?;
     command.env("CORDAGE_FABRIC", fabric.path());
     command.envs(settings.mode.map(|mode| ("CORDAGE_MODE", mode.name())));
-    inject(&mut command, &program, arguments)?;
+    command.envs(settings.host.as_ref().map(|host| ("CORDAGE_HOST", host.as_str())));
+    let devices = devices(&fabric, settings.clone(), options.devices)?;
+    inject(&mut command, &program, arguments, &devices)?;
     sigpipe::inherit(&mut command);
     Err(Refusal::from_exec(name, &command.exec()).into())
 }
@@ -68,8 +83,26 @@ pub fn exit_status(error: &anyhow::Error) -> u8 {
     error.downcast_ref().map_or(LAUNCH_FAILED, Refusal::exit_status)
 }
 
+/// The host's first `count` devices.
+fn devices(
+    fabric: &Fabric,
+    mut settings: cordage_fabric::Options,
+    count: u8,
+) -> Result<Vec<(DeviceNames, Port)>> {
+    let device = |index| {
+        settings.device = index;
+        Ok((DEVICES[usize::from(index)], fabric.port(&settings)?))
+    };
+    (0..count).map(device).collect()
+}
+
 /// Unpacks the stand-in and points the loader at it.
-fn inject(command: &mut Command, program: &Program, arguments: &[OsString]) -> Result<()> {
+fn inject(
+    command: &mut Command,
+    program: &Program,
+    arguments: &[OsString],
+    devices: &[(DeviceNames, Port)],
+) -> Result<()> {
     // Under another `cordage run`, start from the environment that it was given.
     let mut preloads = list("LD_PRELOAD", b": ");
     preloads.retain(|library| !library.parent().is_some_and(is_unpacked));
@@ -81,7 +114,7 @@ fn inject(command: &mut Command, program: &Program, arguments: &[OsString]) -> R
     tree.link(SONAME, cache.store(concat!("verbs-", env!("CORDAGE_VERBS_HASH"), ".so"), VERBS)?);
     tree.link("libibverbs.so", SONAME);
     stock::add_bridges(&mut tree, program, arguments, &search);
-    view::add(&mut tree);
+    view::add(&mut tree, devices);
     let directory = cache.publish(&tree)?;
 
     // The preload beats a program's DT_RPATH; the search path serves dlopen("libibverbs.so").

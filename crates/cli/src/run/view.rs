@@ -3,23 +3,25 @@
 use std::fs;
 use std::path::Path;
 
-use cordage_abi::view::{CM_FILE, COUNTERS, DEVICE, DEVICE_FILE, PORT_CAPABILITIES, ROOT};
+use cordage_abi::view::{CM_FILE, COUNTERS, DeviceNames, PORT_CAPABILITIES, ROOT};
 use cordage_fabric::Port;
 
 use super::cache::Tree;
 
 /// The numbers of `/dev/null`, which stands in for the device files.
 const DEVICE_NUMBERS: &str = "1:3";
+/// The directory of what would be the card, on a bus.
+const PARENT: &str = "sys/devices/virtual/cordage";
 
 /// Adds the view: the machine's own devices as they are now, and cordage's.
-pub fn add(tree: &mut Tree) {
+pub fn add(tree: &mut Tree, ours: &[(DeviceNames, Port)]) {
     let root = Path::new(ROOT);
     for directory in ["sys/class/infiniband", "sys/class/infiniband_verbs", "dev/infiniband"] {
         for entry in fs::read_dir(Path::new("/").join(directory)).into_iter().flatten().flatten() {
             tree.link(root.join(directory).join(entry.file_name()), entry.path());
         }
     }
-    for name in [DEVICE_FILE, CM_FILE] {
+    for name in ours.iter().map(|(names, _)| names.file).chain([CM_FILE]) {
         tree.link(root.join("dev/infiniband").join(name), "/dev/null");
     }
 
@@ -28,23 +30,28 @@ pub fn add(tree: &mut Tree) {
     tree.line(class.join("misc/rdma_cm/dev"), DEVICE_NUMBERS);
     tree.line(class.join("infiniband_verbs/abi_version"), 6);
 
-    let parent = root.join("sys/devices/virtual/cordage");
+    let parent = root.join(PARENT);
     tree.line(parent.join("numa_node"), -1);
     // The connection manager serves all the host's addresses; this interface is on every host.
     tree.link(parent.join("net/lo"), "/sys/class/net/lo");
-    for (kind, name) in [("infiniband", DEVICE), ("infiniband_verbs", DEVICE_FILE)] {
+    ours.iter().for_each(|(names, port)| add_device(tree, *names, *port));
+}
+
+fn add_device(tree: &mut Tree, names: DeviceNames, port: Port) {
+    let (class, parent) = (Path::new(ROOT).join("sys/class"), Path::new(ROOT).join(PARENT));
+    for (kind, name) in [("infiniband", names.name), ("infiniband_verbs", names.file)] {
         let target = format!("../../devices/virtual/cordage/{kind}/{name}");
         tree.link(class.join(kind).join(name), target);
         tree.link(parent.join(kind).join(name).join("device"), "../../../cordage");
     }
 
-    let verbs = parent.join("infiniband_verbs").join(DEVICE_FILE);
+    let verbs = parent.join("infiniband_verbs").join(names.file);
     tree.line(verbs.join("abi_version"), 1);
     tree.line(verbs.join("dev"), DEVICE_NUMBERS);
-    tree.line(verbs.join("ibdev"), DEVICE);
+    tree.line(verbs.join("ibdev"), names.name);
 
-    let device = parent.join("infiniband").join(DEVICE);
-    let Port { lid, guid, gid, .. } = Port::EMBEDDED;
+    let device = parent.join("infiniband").join(names.name);
+    let Port { lid, guid, gid, .. } = port;
     let (lid, guid) = (format!("{lid:#x}"), in_groups(&guid.to_be_bytes()));
     for counter in COUNTERS {
         tree.line(device.join("ports/1/counters").join(counter), 0);

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use cordage_abi::view::DEVICES;
 use cordage_fabric::connection::{Listening, Space};
 use cordage_fabric::status::{self, EndpointStatus, QueuePairStatus, Snapshot, TenantStatus};
 use cordage_fabric::{Fabric, Service, State};
@@ -26,6 +27,9 @@ pub struct Process {
     pub endpoint: u32,
     pub pid: u32,
     pub name: String,
+    pub host: Option<String>,
+    pub device: &'static str,
+    pub lid: u16,
     pub mode: &'static str,
     pub tenant: Option<String>,
     pub suspended: bool,
@@ -111,6 +115,9 @@ impl Report {
             endpoint: endpoint.id,
             pid: endpoint.pid,
             name: endpoint.name.clone(),
+            host: endpoint.host.clone(),
+            device: DEVICES[usize::from(endpoint.device) % DEVICES.len()].name,
+            lid: endpoint.lid,
             mode: endpoint.mode.name(),
             tenant: endpoint.tenant.clone(),
             suspended: endpoint.suspended,

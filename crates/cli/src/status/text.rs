@@ -54,6 +54,8 @@ fn facts(process: &Process) -> String {
     let gates = process.links.iter().filter(|link| link.gate).count();
     let facts = [
         process.tenant.as_ref().map(|name| format!("tenant {}", name.escape_debug())),
+        process.host.as_ref().map(|name| format!("host {}", name.escape_debug())),
+        (process.lid != 1).then(|| format!("{} with LID {}", process.device, process.lid)),
         Some(format!("mode {}", process.mode)),
         Some(format!("{} registered", size(process.registered_bytes))),
         (gates > 0).then(|| format!("{gates} of {} links in through gates", process.links.len())),

@@ -18,3 +18,4 @@ mod stress;
 mod symbols;
 mod verbs;
 mod view;
+mod virtual_hosts;

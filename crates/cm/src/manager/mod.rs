@@ -114,12 +114,12 @@ impl<P: Clone + Ord> Manager<P> {
     }
 
     /// Sends an unanswered request to `peer` instead, for a driver that has only now found the listener.
-    pub fn redirect(&mut self, id: ConnectionId, peer: P) -> Result<(), Error> {
+    pub fn redirect(&mut self, id: ConnectionId, peer: P, route: Route) -> Result<(), Error> {
         let connection = held(&mut self.connections, id)?;
         if connection.state != State::RequestSent {
             return Err(Error::State);
         }
-        connection.peer = peer;
+        (connection.peer, connection.terms.route) = (peer, route);
         self.agenda.repeat(connection);
         Ok(())
     }

@@ -202,11 +202,11 @@ fn a_request_can_be_redirected_until_it_is_answered() {
     let mut pair = Pair::new();
     let active = connect(&mut pair.client, ZERO, 9, Transport::Rc, 10);
     assert_eq!(pair.client.poll_transmit().unwrap().0, 9);
-    pair.client.redirect(active, 1).unwrap();
+    pair.client.redirect(active, 1, Default::default()).unwrap();
     pair.server.unlisten(ZERO, pair.listener);
     pair.deliver();
     assert_eq!(rejection(&mut pair.client).0, Reason::INVALID_SERVICE);
-    assert_eq!(pair.client.redirect(active, 2), Err(Error::State));
+    assert_eq!(pair.client.redirect(active, 2, Default::default()), Err(Error::State));
 }
 
 #[test]

@@ -166,17 +166,14 @@ impl Server {
             (Request::IsAlive(id), _) => {
                 if self.fabric.members.contains_key(&id) { Reply::Done } else { Reply::Gone }.into()
             }
-            (Request::Check(wish), _) => {
-                let (id, mode, _) = self.fabric.join(now(), caller, &wish, true)?;
-                Reply::Joined { id, mode }.into()
-            }
+            (Request::Check(wish), _) => self.fabric.join(now(), caller, &wish, true)?.1.into(),
             (Request::Join(wish), None) => {
-                let (id, mode, fds) = self.fabric.join(now(), caller, &wish, false)?;
+                let (id, joined, fds) = self.fabric.join(now(), caller, &wish, false)?;
                 connection.caller.endpoint = Some(id);
                 self.rebalance_due = Some(0);
                 let bell = self.fabric.members[&id].outbox.bell();
                 self.poller.add(bell, Kind::Bell, id.get(), EventFlags::IN | EventFlags::ET)?;
-                Outcome::Answer((Reply::Joined { id, mode }, fds))
+                Outcome::Answer((joined, fds))
             }
             (
                 request @ (Request::ShowPolicy { .. } | Request::Reload | Request::Command(..)),
@@ -212,13 +209,12 @@ impl Server {
             match outcome.unwrap_or_else(|Refusal(errno, why)| Reply::Refused(errno, why).into()) {
                 Outcome::Answer(answer) => connection.reply(answer),
                 Outcome::Nothing => Ok(()),
-                Outcome::LoadGate(crossing) => {
+                Outcome::LoadGate(crossing, lid) => {
                     (loading, cost) = (true, cost + GATE_COST);
                     let ordered = self.claim.note_gates(true).is_ok()
-                        && self
-                            .workshop
-                            .as_ref()
-                            .is_some_and(|workshop| workshop.orders.send((key, crossing)).is_ok());
+                        && self.workshop.as_ref().is_some_and(|workshop| {
+                            workshop.orders.send((key, crossing, lid)).is_ok()
+                        });
                     if !ordered {
                         let outcome = self.fabric.finish_promotion(crossing, None);
                         return self.conclude(key, connection, outcome, cost);
@@ -258,7 +254,7 @@ impl Server {
     }
 
     pub(super) fn collect_gates(&mut self) {
-        while let Some(((key, crossing), gate)) =
+        while let Some(((key, crossing, _), gate)) =
             self.workshop.as_ref().and_then(|it| it.finished.try_recv().ok())
         {
             let gate = gate.inspect_err(|error| {

@@ -2,32 +2,13 @@
 
 use std::sync::Arc;
 
-use cordage_transport::Gid;
-
 use super::{AsyncEvent, handle};
-use crate::endpoint::{self, Attachment};
+use crate::endpoint::Attachment;
 use crate::engine::Reporter;
 use crate::error::Result;
 use crate::event_queue::EventQueue;
 use crate::options::Options;
-
-/// The addresses of the device's one port, whose number is 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Port {
-    /// Its local identifier, which all processes of a host share.
-    pub lid: u16,
-    /// Its GUID.
-    pub guid: u64,
-    /// Its one GID.
-    pub gid: Gid,
-}
-
-impl Port {
-    /// The port of every embedded fabric.
-    pub const EMBEDDED: Self =
-        Self { lid: endpoint::LID, guid: endpoint::GUID, gid: endpoint::GID };
-}
+use crate::port::Port;
 
 /// An open device: an endpoint on a fabric, and a queue of asynchronous events. Clones share both.
 ///
@@ -77,7 +58,7 @@ impl Device {
 
     /// Its port.
     pub fn port(&self) -> Port {
-        Port::EMBEDDED
+        self.endpoint.port
     }
 
     /// The events of the objects made from it. Dropping an object removes those that are unread and

@@ -10,7 +10,7 @@ mod xrc;
 use std::sync::Arc;
 
 pub use self::completion::{CompletionChannel, CompletionQueue, CompletionQueueOptions};
-pub use self::device::{Device, Port, ProtectionDomain};
+pub use self::device::{Device, ProtectionDomain};
 pub use self::queue_pair::{QueuePair, QueuePairOptions};
 pub use self::region::{RawRegion, Region, Window, WindowKind};
 pub use self::shared_receive::SharedReceiveQueue;

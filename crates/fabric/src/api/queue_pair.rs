@@ -9,7 +9,6 @@ use cordage_transport::{
 };
 
 use super::{CompletionQueue, Device, Hold, ProtectionDomain, SharedReceiveQueue, handle};
-use crate::endpoint::LID;
 use crate::engine::{Pair, Queues, Turn};
 use crate::error::{Error, Result};
 use crate::limits::{MAX_INLINE, MAX_PIECES, MAX_REQUESTS};
@@ -88,8 +87,15 @@ impl ProtectionDomain {
             ));
         }
         let (domain, shared_receives) = (self.0.id, shared.is_some());
-        let config =
-            Config { service, number: 0, lid: LID, domain, capacity, signal_all, shared_receives };
+        let config = Config {
+            service,
+            number: 0,
+            lid: device.port().lid,
+            domain,
+            capacity,
+            signal_all,
+            shared_receives,
+        };
         let queues = Queues {
             sends: Some(sends.0.completions.clone()),
             receives: Some(receives.0.completions.clone()),

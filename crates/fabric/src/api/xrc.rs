@@ -9,7 +9,6 @@ use cordage_link::calls::Request;
 use cordage_transport::{Capacity, Config, Service};
 
 use super::{Device, QueuePair, handle};
-use crate::endpoint::LID;
 use crate::engine::{Pair, Queues};
 use crate::error::{Error, Result};
 use cordage_link::names::{Name, Space, Ticket, Unclaimed};
@@ -87,7 +86,7 @@ impl XrcDomain {
         let config = Config {
             service,
             number: 0,
-            lid: LID,
+            lid: device.port().lid,
             domain: 0,
             capacity,
             signal_all: false,

@@ -12,7 +12,8 @@ use cordage_cm::{Config, ConnectionId, Event, ListenerId};
 use cordage_transport::Lock;
 
 use super::ports::{self, Space};
-use crate::endpoint::{Endpoint, GUID};
+use super::terms;
+use crate::endpoint::Endpoint;
 use crate::management::{DATAGRAM_LEN, Manager};
 use cordage_link::EndpointId;
 use cordage_link::clock;
@@ -58,9 +59,13 @@ impl State {
             // In the end this endpoint answers for the host, with the rejection that is due.
             let peer =
                 ports::listener(endpoint, space, to).or((now >= until).then_some(endpoint.id));
-            // That fails if the request has been given up meanwhile.
-            let _ = peer.map(|peer| self.machine.redirect(request, Some(peer)));
-            peer.is_none()
+            let Some(peer) = peer else { return true };
+            let lid = endpoint.peer(peer).ok().flatten().map_or(endpoint.port.lid, |peer| peer.lid);
+            // The request may have been given up meanwhile.
+            if let Some((_, &route)) = self.machine.peer(request) {
+                let _ = self.machine.redirect(request, Some(peer), terms::towards(route, lid));
+            }
+            false
         });
     }
 
@@ -73,14 +78,13 @@ impl State {
 impl Driver {
     /// The endpoint's driver, which is installed on first use.
     pub fn of(endpoint: &Endpoint) -> &Self {
-        let manager: &dyn Any =
-            &**endpoint.manager.get_or_init(|| Arc::new(Self::new(endpoint.id)));
+        let manager: &dyn Any = &**endpoint.manager.get_or_init(|| Arc::new(Self::new(endpoint)));
         manager.downcast_ref().expect("no other manager is ever installed")
     }
 
-    fn new(id: EndpointId) -> Self {
-        let seed = RandomState::new().hash_one(id);
-        let mut config = Config::new(GUID, seed);
+    fn new(endpoint: &Endpoint) -> Self {
+        let seed = RandomState::new().hash_one(endpoint.id);
+        let mut config = Config::new(endpoint.port.guid, seed);
         config.first_repeat = FIRST_REPEAT;
         let machine = cordage_cm::Manager::new(config);
         let state = State {

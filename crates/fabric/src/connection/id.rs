@@ -162,7 +162,8 @@ impl Id {
             Ok(state.machine.peer(request).map(|(_, route)| *route))
         })?;
         offer.private_data.drain(..Header::LEN);
-        id.route = theirs.filter(|_| !self.is_datagram()).unwrap_or(id.route);
+        let theirs = theirs.filter(|_| !self.is_datagram());
+        id.route = theirs.map_or(id.route, |route| terms::starting_at(route, self.device.port()));
         id.local = Some(SocketAddr::new(header.destination, own.port()));
         (id.phase, id.peer) = (Phase::Connection(request), Some(header.source));
         Ok(id)
@@ -217,9 +218,11 @@ impl Id {
         let endpoint = &self.device.endpoint;
         endpoint.check()?;
         let peer = match ports::listener(endpoint, self.space, destination) {
-            Some(listener) => endpoint.reach(listener)?.map(|_| listener),
+            Some(listener) => endpoint.reach(listener)?,
             None => None,
         };
+        self.route = peer.as_ref().map_or(self.route, |peer| terms::towards(self.route, peer.lid));
+        let peer = peer.map(|peer| peer.id);
         offer.private_data.splice(..0, Header { source, destination: destination.ip() }.encode());
         let service_id = ip::service_id(self.space as u16, destination.port());
         let connection = self.drive(|state, now| {
@@ -335,12 +338,17 @@ impl Id {
 
     /// The way to the peer.
     pub fn route(&self) -> Route {
-        self.route
+        // Only a client, which has a port of its own, can have been redirected to a late listener.
+        let (Phase::Connection(connection), Some(_)) = (self.phase, self.port) else {
+            return self.route;
+        };
+        let current = self.drive(|state, _| Ok(state.machine.peer(connection).map(|it| *it.1)));
+        current.ok().flatten().unwrap_or(self.route)
     }
 
     /// The peer's port, as the destination of datagrams.
     pub fn peer_port(&self) -> Address {
-        terms::address(&self.route)
+        terms::address(&self.route())
     }
 
     fn require(&self, holds: bool, otherwise: &'static str) -> Result<(), Error> {

@@ -23,6 +23,18 @@ pub(super) fn route(port: Port) -> Route {
     Route { path, mtu: Mtu::B4096 as u8, pkey: 0xffff }
 }
 
+/// The same route, to the port with another LID.
+pub(super) fn towards(mut route: Route, lid: u16) -> Route {
+    (route.path.remote_lid, route.path.remote_gid) = (lid, Port::with_lid(lid).gid.0);
+    route
+}
+
+/// The same route, from this port. A request that was made before anybody listened names another.
+pub(super) fn starting_at(mut route: Route, port: Port) -> Route {
+    (route.path.local_lid, route.path.local_gid) = (port.lid, port.gid.0);
+    route
+}
+
 pub(super) fn address(route: &Route) -> Address {
     Address { service_level: route.path.service_level, ..Address::to(route.path.remote_lid) }
 }

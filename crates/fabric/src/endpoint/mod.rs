@@ -23,7 +23,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
-pub(crate) use cordage_link::LID;
 use cordage_link::bitmap::Bitmap;
 use cordage_link::calls::Mode;
 use cordage_link::inbox::Inbox;
@@ -31,7 +30,7 @@ use cordage_link::names::{Holding, Name, Ticket, Unclaimed};
 use cordage_link::{Door, EndpointId};
 use cordage_ring::fork::Generation;
 use cordage_ring::{Bell, Lease, Lifeline, Segment};
-use cordage_transport::{Gid, Lock};
+use cordage_transport::Lock;
 
 pub(crate) use self::numbers::Numbers;
 pub(crate) use self::peer::Peer;
@@ -46,13 +45,11 @@ use crate::home::{Fabric, Joined};
 use crate::management::Manager;
 use crate::memory::{fault, keys::Keys};
 use crate::options::Options;
-
-/// The port's GUID: a locally administered prefix, and the LID.
-pub(crate) const GUID: u64 = 0x02c0_daff_fe00_0000 | LID as u64;
-pub(crate) const GID: Gid = Gid((0xfe80 << 112 | GUID as u128).to_be_bytes());
+use crate::port::Port;
 
 pub(crate) struct Endpoint {
     pub(crate) id: EndpointId,
+    pub(crate) port: Port,
     pub(crate) fabric: Fabric,
     pub(crate) inbox: Arc<Segment<Inbox>>,
     pub(crate) generation: Generation,
@@ -113,9 +110,10 @@ impl Attachment {
         fabric.daemon_fd().map(|fd| watched.add(fd, Source::Daemon)).transpose()?;
         let mut cookie = [0; 8];
         rustix::rand::getrandom(&mut cookie, rustix::rand::GetRandomFlags::empty())?;
-        let Joined { id, mode, door, bell, outbox, lifeline } = fabric.join(options)?;
+        let Joined { id, mode, lid, door, bell, outbox, lifeline } = fabric.join(options)?;
         let endpoint = Arc::new(Endpoint {
             id,
+            port: Port::with_lid(lid),
             fabric,
             inbox: door.inbox.clone(),
             generation: Generation::current(),
@@ -185,6 +183,7 @@ impl Endpoint {
     fn introduce(&self) {
         let head = &self.inbox.head;
         head.pid.store(std::process::id(), Ordering::Relaxed);
+        head.lid.store(self.port.lid.into(), Ordering::Relaxed);
         let mut name = [0; 16];
         let comm = std::fs::read("/proc/self/comm").unwrap_or_default();
         name.iter_mut().zip(comm.trim_ascii_end()).for_each(|(to, from)| *to = *from);

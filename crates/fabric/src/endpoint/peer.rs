@@ -64,6 +64,7 @@ impl Sending {
 
 pub(crate) struct Peer {
     pub(crate) id: EndpointId,
+    pub(crate) lid: u16,
     /// Its place in this endpoint's table of peers.
     pub(super) slot: usize,
     /// Its inbox and doorbell, if policy lets this endpoint have them.
@@ -90,12 +91,14 @@ pub(crate) struct Peer {
 impl Peer {
     pub(super) fn new(
         id: EndpointId,
+        lid: u16,
         slot: usize,
         neighbour: Option<Arc<Door>>,
         watch: Option<Watch>,
     ) -> Self {
         Self {
             id,
+            lid,
             slot,
             neighbour,
             sending: Lock::default(),

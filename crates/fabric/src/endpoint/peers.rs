@@ -63,18 +63,19 @@ impl Endpoint {
         if self.is_orphaned() {
             return Ok(None);
         }
-        let (neighbour, watch) = match (id != self.id).then(|| self.fabric.meet(id)).transpose()? {
-            None => (Some(self.door.clone()), None),
-            Some(Met::Neighbour(door, watch)) => (Some(Arc::new(door)), watch),
-            Some(Met::Distant) => (None, None),
-            Some(Met::Gone) => return Ok(None),
-        };
+        let (lid, neighbour, watch) =
+            match (id != self.id).then(|| self.fabric.meet(id)).transpose()? {
+                None => (self.port.lid, Some(self.door.clone()), None),
+                Some(Met::Neighbour(lid, door, watch)) => (lid, Some(Arc::new(door)), watch),
+                Some(Met::Distant(lid)) => (lid, None, None),
+                Some(Met::Gone) => return Ok(None),
+            };
         let slot = (0..LANES).find(|slot| self.peers.by_slot.slot(*slot).lock().is_none());
         let slot = slot.ok_or(Error::full("the table of peers"))?;
         if let Some(watch) = &watch {
             self.watched.add(watch, Source::Lifeline(id))?;
         }
-        let peer = Arc::new(Peer::new(id, slot, neighbour, watch));
+        let peer = Arc::new(Peer::new(id, lid, slot, neighbour, watch));
         *self.peers.by_slot.slot(slot).lock() = Some(peer.clone());
         self.peers.write().insert(id, peer.clone());
         Ok(Some(peer))

@@ -10,7 +10,7 @@ use cordage_transport::frame::{BASE_PAYLOAD, Flags, Header, MULTICAST_QP, Op};
 use cordage_transport::{Counter, Host, Lock, Owed, Service};
 
 use super::slip::Slip;
-use super::{Endpoint, LID, Peer};
+use super::{Endpoint, Peer};
 use crate::engine::{Pair, Turn};
 use crate::management::DATAGRAM_LEN;
 use crate::table::Table;
@@ -113,7 +113,7 @@ impl Recipient {
         }
         let Some(pair) = &self.pair else { return };
         let turn = Turn::new(endpoint, pair);
-        if header.lid == LID && pair.hears(endpoint, source) {
+        if header.lid == endpoint.port.lid && pair.hears(endpoint, source) {
             self.owed = self.owed.max(pair.machine.receive(&turn, header, payload));
         } else {
             turn.count(Counter::Drops, 1);

@@ -150,7 +150,9 @@ impl Pair {
         {
             endpoint.check_usable()?;
         }
-        if mask.contains(Mask::PEER_QP) && attributes.address.lid == crate::endpoint::LID {
+        if mask.contains(Mask::PEER_QP)
+            && endpoint.fabric.directory.is_local(attributes.address.lid)
+        {
             // Now is when the caller can be told that the fabric has no room for the connection.
             let owner = endpoint.fabric.directory.owner(attributes.peer_qp);
             owner.map(|owner| endpoint.reach(owner)).transpose()?;

@@ -6,8 +6,7 @@ use cordage_transport::{Delivery, Destination, Service};
 
 use super::Pair;
 use super::shortcut::Streak;
-use crate::endpoint::Peer;
-use crate::endpoint::{Endpoint, LID};
+use crate::endpoint::{Endpoint, Peer};
 use cordage_link::EndpointId;
 use cordage_link::calls::Backlog;
 
@@ -53,7 +52,8 @@ impl Route {
             _ => endpoint.reach(id).ok()?,
         };
         self.orphaned = peer.is_none();
-        self.to = Some((to, peer?));
+        // Queue pair numbers are the directory's, so the number may be in use behind another port.
+        self.to = Some((to, peer.filter(|peer| peer.lid == to.lid)?));
         Some(())
     }
 
@@ -90,7 +90,7 @@ impl Route {
 fn owner(endpoint: &Endpoint, pair: &Pair, to: Destination) -> Option<EndpointId> {
     let directory = &endpoint.fabric.directory;
     match pair.service() {
-        _ if to.lid != LID => None,
+        _ if !directory.is_local(to.lid) => None,
         Service::Ud => directory.owner(to.qp),
         // A request for a queue that nobody has goes to the target's own process, which refuses it.
         _ => directory.owner(to.srq).or_else(|| pair.pin(endpoint, to.qp)),

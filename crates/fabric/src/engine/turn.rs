@@ -16,7 +16,7 @@ use super::completions::NO_RECEIPT;
 use super::route::Route;
 use super::{AsyncEvent, Pair, shortcut};
 use crate::endpoint::Peer;
-use crate::endpoint::{Endpoint, GID, Task};
+use crate::endpoint::{Endpoint, Task};
 use crate::memory::guarded;
 use cordage_link::clock;
 use cordage_link::outbound::Pushed;
@@ -341,6 +341,6 @@ impl Host for Turn<'_> {
     }
 
     fn gid(&self) -> Gid {
-        GID
+        self.endpoint.port.gid
     }
 }

@@ -16,7 +16,7 @@ use cordage_transport::{
 use super::completions::NO_RECEIPT;
 use super::shared_receives::SharedReceives;
 use super::{Pair, Queues, Reporter, Turn};
-use crate::endpoint::{Endpoint, LID};
+use crate::endpoint::Endpoint;
 use cordage_link::inbox::Connection;
 
 struct StandIn {
@@ -117,7 +117,7 @@ impl Endpoint {
             let config = Config {
                 service: Service::XrcReceive,
                 number,
-                lid: LID,
+                lid: self.port.lid,
                 domain: 0,
                 capacity: Capacity::default(),
                 signal_all: false,

@@ -77,7 +77,7 @@ impl Folder {
         ))
     }
 
-    pub(super) fn join(&self, directory: &Directory) -> Result<Joined> {
+    pub(super) fn join(&self, directory: &Directory, lid: u16) -> Result<Joined> {
         let (id, lifeline) = loop {
             let id = directory.next_endpoint();
             match Lifeline::create(self.fd.as_fd(), &file(id, "new"), &file(id, "life")) {
@@ -96,7 +96,7 @@ impl Folder {
             let inbox = Segment::<Inbox>::create(file.as_fd()).map_err(|e| self.failure(e))?;
             inbox.reserve(file.as_fd(), &inbox.head).map_err(|e| self.failure(e))?;
             let door = Door::new(Arc::new(inbox), bell);
-            Ok(Joined { id, mode: Mode::Direct, door, bell: None, outbox: None, lifeline })
+            Ok(Joined { id, mode: Mode::Direct, lid, door, bell: None, outbox: None, lifeline })
         };
         rest().inspect_err(|_| self.remove(directory, id))
     }
@@ -122,8 +122,9 @@ impl Folder {
         let watch = Watch::open(self.fd.as_fd(), &file(id, "life")).map_err(|e| self.failure(e))?;
         let inbox = self.map_inbox(id)?.filter(|inbox| !inbox.head.pulse.has_stopped());
         let (Some(watch), Some(inbox)) = (watch, inbox) else { return Ok(Met::Gone) };
+        let lid = inbox.head.lid.load(Ordering::Relaxed) as u16;
         match Bell::open(self.fd.as_fd(), &file(id, "bell")) {
-            Ok(bell) => Ok(Met::Neighbour(Door::new(Arc::new(inbox), bell), Some(watch))),
+            Ok(bell) => Ok(Met::Neighbour(lid, Door::new(Arc::new(inbox), bell), Some(watch))),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Met::Gone),
             Err(error) => Err(self.failure(error)),
         }

@@ -30,7 +30,7 @@ fn wish(options: &Options) -> Wish {
     // A filter that kills for `bpf()` must not meet it in a process that has asked for the relay.
     let probe = || gate::probe().err().map(|error| error.to_string());
     let no_gate = if options.mode == Some(Mode::Relay) { Some(String::new()) } else { probe() };
-    Wish { mode: options.mode, no_gate }
+    Wish { mode: options.mode, no_gate, host: options.host.clone(), device: options.device }
 }
 
 impl Daemon {
@@ -93,13 +93,15 @@ impl Daemon {
     }
 
     pub(super) fn join(&self, options: &Options) -> Result<Joined> {
-        let (Reply::Joined { id, mode }, fds) = self.call(&Request::Join(wish(options)))? else {
+        let (Reply::Joined { id, mode, lid }, fds) = self.call(&Request::Join(wish(options)))?
+        else {
             return Err(Error::Version(self.path.clone()));
         };
         let [inbox, outbox, heard, rung, daemons] = self.descriptors(fds)?;
         Ok(Joined {
             id,
             mode,
+            lid,
             door: Door::new(self.map(&inbox)?, Bell::socket(rung)),
             bell: Some(Bell::socket(heard)),
             outbox: Some(Door::new(self.map(&outbox)?, Bell::counter(daemons))),
@@ -109,10 +111,10 @@ impl Daemon {
 
     pub(super) fn meet(&self, id: EndpointId) -> Result<Met> {
         Ok(match self.call(&Request::Meet(id))? {
-            (Reply::Done, fds) if fds.is_empty() => Met::Distant,
-            (Reply::Done, fds) => {
+            (Reply::Met(lid), fds) if fds.is_empty() => Met::Distant(lid),
+            (Reply::Met(lid), fds) => {
                 let [inbox, bell] = self.descriptors(fds)?;
-                Met::Neighbour(Door::new(self.map(&inbox)?, Bell::socket(bell)), None)
+                Met::Neighbour(lid, Door::new(self.map(&inbox)?, Bell::socket(bell)), None)
             }
             _ => Met::Gone,
         })

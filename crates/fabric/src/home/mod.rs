@@ -23,6 +23,7 @@ use self::embedded::Folder;
 pub(crate) use self::managed::Daemon;
 use crate::error::{Error, Result};
 use crate::options::Options;
+use crate::port::Port;
 
 enum Home {
     Embedded(Folder),
@@ -43,6 +44,7 @@ crate::api::handle!(Fabric);
 pub(crate) struct Joined {
     pub(crate) id: EndpointId,
     pub(crate) mode: Mode,
+    pub(crate) lid: u16,
     /// Its own inbox, and what rings its own doorbell.
     pub(crate) door: Door,
     /// The doorbell's other end, if it is not the same descriptor.
@@ -52,13 +54,13 @@ pub(crate) struct Joined {
     pub(crate) lifeline: Option<Lifeline>,
 }
 
-/// What there is of another endpoint.
+/// What there is of another endpoint, and its LID.
 pub(crate) enum Met {
     Gone,
     /// Its inbox can be written directly. Without a daemon, its lifeline tells of its end.
-    Neighbour(Door, Option<Watch>),
+    Neighbour(u16, Door, Option<Watch>),
     /// It is reached through the daemon.
-    Distant,
+    Distant(u16),
 }
 
 fn failure(path: &Path, error: impl Into<io::Error>) -> Error {
@@ -129,6 +131,23 @@ impl Fabric {
         }
     }
 
+    /// The port that a device opened with these options would have. It brings a virtual host into being.
+    pub fn port(&self, options: &Options) -> Result<Port> {
+        if options.device >= crate::limits::MAX_DEVICES {
+            return Err(Error::invalid("a host has at most 8 devices"));
+        }
+        let hosts = &self.directory.virtual_hosts;
+        if let Some(name) = &options.host {
+            match self.daemon() {
+                None => _ = hosts.claim(name),
+                Some(daemon) if hosts.find(name).is_none() => _ = daemon.check(options)?,
+                Some(_) => {}
+            }
+        }
+        let lid = self.directory.lid_of(options.host.as_ref(), options.device);
+        Ok(Port::with_lid(lid.ok_or(Error::full("the fabric's table of virtual hosts"))?))
+    }
+
     /// The bytes that are free for its rings, and the bytes in all. Both are zero if there is no limit.
     pub fn space(&self) -> Result<(u64, u64)> {
         self.folder().map_or(Ok((0, 0)), Folder::space)
@@ -167,7 +186,9 @@ impl Fabric {
     pub(crate) fn join(&self, options: &Options) -> Result<Joined> {
         match (&self.home, options.mode) {
             (Home::Managed(daemon), _) => daemon.join(options),
-            (Home::Embedded(folder), None | Some(Mode::Direct)) => folder.join(&self.directory),
+            (Home::Embedded(folder), None | Some(Mode::Direct)) => {
+                folder.join(&self.directory, self.port(options)?.lid)
+            }
             (Home::Embedded(_), Some(mode)) => {
                 let why = format!(
                     "mode {mode} needs a daemon, and none serves {:?}; start `cordage daemon` there",

@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use cordage_abi::view::{COUNTERS, DEVICE, ROOT};
+use cordage_abi::view::{COUNTERS, DEVICES, ROOT};
 use cordage_fabric::{Fabric, Options};
 use rustix::fs::{MemfdFlags, fstat, memfd_create, stat};
 use rustix::io::{FdFlags, fcntl_getfd, pwrite};
@@ -32,10 +32,13 @@ pub unsafe fn refresh(path: *const c_char, fd: c_int) {
 #[cold]
 fn replace(index: usize, fd: BorrowedFd<'_>) -> Result<()> {
     let name = COUNTERS[index];
-    let path = format!("{ROOT}/sys/class/infiniband/{DEVICE}/ports/1/counters/{name}");
-    let placeholder = stat([root().ok_or(Errno(libc::ENOENT))?, path.as_bytes()].concat())?;
-    let opened = fstat(fd)?;
-    if (opened.st_dev, opened.st_ino) != (placeholder.st_dev, placeholder.st_ino) {
+    let (root, opened) = (root().ok_or(Errno(libc::ENOENT))?, fstat(fd)?);
+    let is_placeholder = |device: &str| {
+        let path = format!("{ROOT}/sys/class/infiniband/{device}/ports/1/counters/{name}");
+        stat([root, path.as_bytes()].concat())
+            .is_ok_and(|it| (it.st_dev, it.st_ino) == (opened.st_dev, opened.st_ino))
+    };
+    if !DEVICES.iter().any(|device| is_placeholder(device.name)) {
         return Ok(());
     }
 

@@ -48,7 +48,7 @@ mod paths;
 mod signals;
 mod view;
 
-pub use view::without_view;
+pub use view::{has_device, without_view};
 
 /// Does at load time what would not be safe in a signal handler.
 pub fn prepare() {

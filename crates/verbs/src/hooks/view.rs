@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
-use cordage_abi::view::{CM_FILE, DEVICE, DEVICE_FILE, ROOT};
+use cordage_abi::view::{CM_FILE, DEVICES, ROOT};
 
 use crate::border::{Failure, fail};
 
@@ -41,6 +41,12 @@ pub fn root() -> Option<&'static [u8]> {
     })
 }
 
+/// Whether the launcher has put a device in the view.
+pub fn has_device(name: &str) -> bool {
+    let path = format!("{ROOT}/sys/class/infiniband/{name}");
+    root().is_some_and(|root| rustix::fs::stat([root, path.as_bytes()].concat()).is_ok())
+}
+
 thread_local! {
     static HIDDEN: Cell<bool> = const { Cell::new(false) };
 }
@@ -73,16 +79,18 @@ fn classify(path: &[u8]) -> Place {
     let mut names = path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, [] | b"."));
     let [first, second, third, fourth] = std::array::from_fn(|_| names.next().unwrap_or_default());
     let is = |name: &[u8], ours: &str| name == ours.as_bytes();
+    let is_device = |name| DEVICES.iter().any(|device| is(name, device.name));
+    let is_file = |name| DEVICES.iter().any(|device| is(name, device.file));
     match (first, second, third, fourth) {
         (b"dev", b"infiniband", b"", _) => Place::Tree,
-        (b"dev", b"infiniband", name, b"") if is(name, DEVICE_FILE) => Place::VerbsDevice,
+        (b"dev", b"infiniband", name, b"") if is_file(name) => Place::VerbsDevice,
         (b"dev", b"infiniband", name, b"") if is(name, CM_FILE) => Place::CmDevice,
         (b"sys", b"class", b"infiniband" | b"infiniband_verbs", b"")
         | (b"sys", b"class", b"infiniband_verbs", b"abi_version")
         | (b"sys", b"devices", b"virtual", b"cordage")
         | (b"sys", b"class", b"misc", b"rdma_cm") => Place::Tree,
-        (b"sys", b"class", b"infiniband", name) if is(name, DEVICE) => Place::Tree,
-        (b"sys", b"class", b"infiniband_verbs", name) if is(name, DEVICE_FILE) => Place::Tree,
+        (b"sys", b"class", b"infiniband", name) if is_device(name) => Place::Tree,
+        (b"sys", b"class", b"infiniband_verbs", name) if is_file(name) => Place::Tree,
         _ => Place::Elsewhere,
     }
 }

@@ -82,7 +82,7 @@ impl Table {
     fn device(&mut self) -> Result<&Device, c_int> {
         let device = match self.device.take().filter(|device| !device.has_failed()) {
             Some(device) => device,
-            None => crate::endpoint::device().map_err(|error| error.errno())?,
+            None => crate::endpoint::device(0).map_err(|error| error.errno())?,
         };
         Ok(self.device.insert(device))
     }

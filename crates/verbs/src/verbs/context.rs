@@ -58,7 +58,7 @@ impl Context {
     #[inline(always)]
     pub unsafe fn is_ours(context: *mut ibv_context) -> bool {
         // SAFETY: the caller has a context of some device.
-        unsafe { (*context).device == device::ours() }
+        unsafe { device::is_ours((*context).device) }
     }
 
     pub unsafe fn containing<'a>(context: *mut ibv_context) -> &'a Self {
@@ -75,12 +75,12 @@ impl Context {
     }
 }
 
-pub fn open(_: &ibv_device) -> Result<*mut ibv_context> {
-    let endpoint = crate::endpoint::device()?;
+pub fn open(listed: &ibv_device) -> Result<*mut ibv_context> {
+    let endpoint = crate::endpoint::device(device::position(listed))?;
     let device = endpoint.reopen()?;
     let command = rustix::fs::open(DEVICE_FILE, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
     let context = ibv_context {
-        device: device::ours(),
+        device: std::ptr::from_ref(listed).cast_mut(),
         ops: basic_verbs(),
         cmd_fd: command.as_raw_fd(),
         async_fd: device.events().as_fd().as_raw_fd(),

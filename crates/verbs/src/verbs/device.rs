@@ -1,14 +1,14 @@
-//! The device list: cordage's device, then the machine's own.
+//! The device list: cordage's devices, then the machine's own.
 
 use std::ffi::c_char;
 use std::ptr;
 
-use cordage_abi::view::{DEVICE, DEVICE_FILE};
+use cordage_abi::view::{DEVICES, DeviceNames};
 
 use super::exports::stock;
 use super::prelude::*;
 use crate::border::keeping_errno;
-use crate::hooks::without_view;
+use crate::hooks::{has_device, without_view};
 
 type List = *mut *mut ibv_device;
 
@@ -19,17 +19,29 @@ struct Listed {
     _private: [usize; 32],
 }
 
-static OURS: Listed = Listed {
-    c: ibv_device {
-        _ops: [0; 2],
-        node_type: IBV_NODE_CA,
-        transport_type: IBV_TRANSPORT_IB,
-        name: c_string("", DEVICE),
-        dev_name: c_string("", DEVICE_FILE),
-        dev_path: c_string("/sys/class/infiniband_verbs/", DEVICE_FILE),
-        ibdev_path: c_string("/sys/class/infiniband/", DEVICE),
-    },
-    _private: [0; 32],
+impl Listed {
+    const fn new(DeviceNames { name, file }: DeviceNames) -> Self {
+        let c = ibv_device {
+            _ops: [0; 2],
+            node_type: IBV_NODE_CA,
+            transport_type: IBV_TRANSPORT_IB,
+            name: c_string("", name),
+            dev_name: c_string("", file),
+            dev_path: c_string("/sys/class/infiniband_verbs/", file),
+            ibdev_path: c_string("/sys/class/infiniband/", name),
+        };
+        Self { c, _private: [0; 32] }
+    }
+}
+
+static OURS: [Listed; DEVICES.len()] = {
+    let mut all = [const { Listed::new(DEVICES[0]) }; DEVICES.len()];
+    let mut index = 1;
+    while index < all.len() {
+        all[index] = Listed::new(DEVICES[index]);
+        index += 1;
+    }
+    all
 };
 
 pub const fn c_string<const N: usize>(first: &str, second: &str) -> [u8; N] {
@@ -41,8 +53,19 @@ pub const fn c_string<const N: usize>(first: &str, second: &str) -> [u8; N] {
 }
 
 #[inline(always)]
-pub fn ours() -> *mut ibv_device {
-    (&raw const OURS).cast_mut().cast()
+pub fn is_ours(device: *const ibv_device) -> bool {
+    device.addr().wrapping_sub(OURS.as_ptr().addr()) < size_of_val(&OURS)
+}
+
+/// Where one of our devices stands in [`DEVICES`].
+pub fn position(device: &ibv_device) -> usize {
+    (ptr::from_ref(device).addr() - OURS.as_ptr().addr()) / size_of::<Listed>()
+}
+
+/// The devices that this process has been given.
+fn ours() -> Vec<*mut ibv_device> {
+    let given = (0..DEVICES.len()).filter(|index| *index == 0 || has_device(DEVICES[*index].name));
+    given.map(|index| (&raw const OURS[index].c).cast_mut()).collect()
 }
 
 /// The stock library's list, and its length. It would only complain about the view.
@@ -56,26 +79,26 @@ fn real_devices() -> (List, usize) {
 
 /// The list is one `malloc` block, as the stock library's is, because some programs `free` it.
 pub fn list(count: Option<Out<'_, c_int>>) -> Result<List> {
-    let (real, len) = real_devices();
+    let (ours, (real, len)) = (ours(), real_devices());
     // SAFETY: the stock list is null or a `malloc` block of `len` devices, which are moved.
     let list = unsafe {
-        let list: List = libc::calloc(len + 2, size_of::<*mut ibv_device>()).cast();
+        let list: List = libc::calloc(ours.len() + len + 1, size_of::<*mut ibv_device>()).cast();
         if list.is_null() {
             free_list(real)?;
             return Err(NO_MEMORY);
         }
-        list.write(ours());
-        list.add(1).copy_from(array(real, len)?.as_ptr(), len);
+        list.copy_from(ours.as_ptr(), ours.len());
+        list.add(ours.len()).copy_from(array(real, len)?.as_ptr(), len);
         libc::free(real.cast());
         list
     };
     if let Some(count) = count {
-        count.write(len as c_int + 1);
+        count.write((ours.len() + len) as c_int);
     }
     Ok(list)
 }
 
-/// Takes our device out, wherever it has been sorted to, and gives the stock library the rest.
+/// Takes our devices out, wherever they have been sorted to, and gives the stock library the rest.
 pub unsafe fn free_list(list: List) -> Result<()> {
     require(!list.is_null(), INVALID)?;
     // SAFETY: the list is a `malloc` block that ends with a null pointer.
@@ -83,7 +106,7 @@ pub unsafe fn free_list(list: List) -> Result<()> {
         let mut kept = 0;
         for device in (0..).map(|index| *list.add(index)).take_while(|device| !device.is_null()) {
             list.add(kept).write(device);
-            kept += usize::from(device != ours());
+            kept += usize::from(!is_ours(device));
         }
         list.add(kept).write(ptr::null_mut());
         if stock::ibv_free_device_list(list).is_none() {
@@ -97,8 +120,8 @@ pub fn name(device: &ibv_device) -> Result<*mut c_char> {
     Ok(device.name.as_ptr().cast_mut().cast())
 }
 
-pub fn guid(_: &ibv_device) -> Result<u64> {
-    Ok(fabric::Port::EMBEDDED.guid.to_be())
+pub fn guid(device: &ibv_device) -> Result<u64> {
+    Ok(crate::endpoint::port(position(device))?.guid.to_be())
 }
 
 /// The kernel has no index for it. librdmacm then goes by its GUID.

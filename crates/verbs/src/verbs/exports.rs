@@ -37,7 +37,7 @@ macro_rules! owned {
 pub enum Foreign {}
 
 owned! {
-    ibv_device => |device| device == device::ours();
+    ibv_device => |device| device::is_ours(device);
     ibv_context => |context| Context::is_ours(context);
     ibv_pd, ibv_mr, ibv_dm, ibv_comp_channel, ibv_cq, ibv_srq, ibv_qp, ibv_ah, Foreign
         => |object| Context::is_ours(*object.cast());

@@ -11,7 +11,7 @@ use cordage_fabric::{
     Access, Address, Attributes, CompletionQueue, CompletionQueueOptions, Device, Mask, Operation,
     QueuePair, QueuePairOptions, Region, SendRequest, Service, State, Status,
 };
-use cordage_link::LID;
+use cordage_link::ports::DEFAULT_LID as LID;
 use cordage_testkit::wait_until;
 
 /// A flow's messages in flight are this many at most, and this large together unless they are two.

@@ -11,7 +11,7 @@ use cordage_link::directory::Directory;
 use cordage_link::inbox::{MAX_BLOCKS, MAX_QUEUE_PAIRS};
 use cordage_link::outbound::copy_of;
 use cordage_link::record::{DATAGRAM_LEN, tag};
-use cordage_link::{LID, socket};
+use cordage_link::{ports::DEFAULT_LID as LID, socket};
 use cordage_ring::{Segment, Space};
 use cordage_testkit::wait_until;
 use cordage_transport::Denied;

@@ -8,7 +8,7 @@ use cordage_link::calls::{Reply, Request, SOCKET, Wish};
 use cordage_link::directory::{BLOCK, Directory};
 use cordage_link::inbox::{self, Inbox};
 use cordage_link::outbound::{Outbound, Pushed, copy_of};
-use cordage_link::{Door, EndpointId, LID, socket};
+use cordage_link::{Door, EndpointId, ports::DEFAULT_LID as LID, socket};
 use cordage_ring::{Bell, Segment, Shared, gate};
 use cordage_testkit::wait_until;
 use cordage_transport::frame::{self, Flags, Header, Op};
@@ -52,8 +52,8 @@ impl Rogue {
     pub fn join(site: &Site, tenant: &str) -> Self {
         let client = Self::connect(site, tenant);
         let directory_file = client.call(&Request::Directory).1.remove(0);
-        let wish = Wish { mode: Some(site.mode), no_gate: None };
-        let (Reply::Joined { id, mode }, fds) = client.call(&Request::Join(wish)) else {
+        let wish = Wish { mode: Some(site.mode), no_gate: None, host: None, device: 0 };
+        let (Reply::Joined { id, mode, .. }, fds) = client.call(&Request::Join(wish)) else {
             panic!("{tenant} may not join");
         };
         let [inbox_file, outbox, _, _, bell] = fds.try_into().unwrap();
