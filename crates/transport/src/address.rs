@@ -57,7 +57,7 @@ impl Address {
 }
 
 /// The length of a global route header, for which every datagram's receive buffer has room.
-pub(crate) const GRH_LEN: usize = 40;
+pub const GRH_LEN: usize = 40;
 
 impl GlobalRoute {
     /// The header of a datagram of `len` bytes from `source` (clause 8.3).

@@ -6,7 +6,7 @@
 use bitflags::bitflags;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::address::GRH_LEN;
+pub use crate::address::GRH_LEN;
 use crate::attributes::Mtu;
 
 /// The version of this layout and of its meaning. A frame of another version is dropped.
@@ -122,6 +122,8 @@ bitflags! {
         const ACK = 1 << 6;
         /// A datagram whose payload starts with a global route header.
         const GLOBAL = 1 << 7;
+        /// A response that holds an atomic's old word.
+        const WORD = 1 << 7;
     }
 }
 

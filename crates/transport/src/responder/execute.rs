@@ -300,7 +300,7 @@ impl<R: Default> Responder<R> {
         if let Source::Word(old) = source {
             self.remember_atomic(old);
         }
-        self.responses.push_back(Response { psn: self.expected, source, replayed: false });
+        self.responses.push_back(Response::new(self.expected, source, false));
         Ok(self.mtu.packets(header.total))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use super::{Fault, Responder};
 use crate::MAX_READS;
 use crate::attributes::Mtu;
-use crate::frame::{Header, MASK_24, Op};
+use crate::frame::{Flags, Header, MASK_24, Op};
 use crate::host::{Counter, Host, Sent};
 use crate::queue_pair::Common;
 use crate::request::{Access, Remote};
@@ -27,9 +27,15 @@ pub(super) struct Response {
     pub(super) source: Source,
     /// It answers a duplicate, so the requester may not be counting it as outstanding.
     pub(super) replayed: bool,
+    /// Some of it has been sent.
+    begun: bool,
 }
 
 impl Response {
+    pub(super) fn new(psn: u32, source: Source, replayed: bool) -> Self {
+        Self { psn, source, replayed, begun: false }
+    }
+
     fn left(&self) -> u32 {
         match self.source {
             Source::Memory { left, .. } => left,
@@ -80,7 +86,7 @@ impl<R: Default> Responder<R> {
         // The requester has gone back to here, and will ask again for whatever follows.
         self.responses.retain(|other| behind(other.psn + mtu.packets(other.left())) >= behind(psn));
         if self.responses.len() < 2 * usize::from(MAX_READS) {
-            self.responses.push_back(Response { psn, source, replayed: true });
+            self.responses.push_back(Response::new(psn, source, true));
         }
     }
 
@@ -108,12 +114,16 @@ impl<R: Default> Responder<R> {
 
     fn send_response(&mut self, qp: &Common, host: &impl Host<Route = R>) -> Sent {
         let response = &mut self.responses[0];
-        let header = Header { psn: response.psn, ..qp.header(Op::Response, self.peer) };
+        let (psn, detail) = (response.psn, self.mtu as u8);
+        let mut header = Header { psn, detail, ..qp.header(Op::Response, self.peer) };
         let mut len = response.left();
         if len > Mtu::B4096.bytes() {
             len = len
                 .min(host.frame_size(&mut self.route, (&header).into()) & !(self.mtu.bytes() - 1));
         }
+        header.flags.set(Flags::FIRST, !response.begun);
+        header.flags.set(Flags::LAST, len == response.left());
+        header.flags.set(Flags::WORD, matches!(response.source, Source::Word(_)));
         let sent =
             host.send(&mut self.route, &header, len as usize, |into| match response.source {
                 Source::Memory { .. } if into.is_empty() => Ok(()),
@@ -126,6 +136,7 @@ impl<R: Default> Responder<R> {
                 }
             });
         if sent == Sent::Done {
+            response.begun = true;
             response.psn = (response.psn + self.mtu.packets(len)) & MASK_24;
             // A response acknowledges everything up to its own end.
             qp.ack_sent.store(response.psn, Ordering::Relaxed);

@@ -1,0 +1,19 @@
+//! The packets that frames stand for, as InfiniBand and RoCEv2 put them on a wire.
+//!
+//! The crate does no I/O and reads no clock. Clause numbers refer to volume 1 of the InfiniBand
+//! Architecture Specification, and annex A17 is RoCEv2.
+#![forbid(unsafe_code)]
+
+mod icrc;
+pub mod infiniband;
+mod opcode;
+mod packet;
+mod segment;
+
+pub use icrc::{Envelope, ICRC_LEN};
+pub use opcode::{Kind, Place, Transport};
+pub use packet::{Headers, Malformed, Packet};
+pub use segment::Segments;
+
+/// The UDP port of RoCEv2.
+pub const UDP_PORT: u16 = 4791;

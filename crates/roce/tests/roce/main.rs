@@ -1,0 +1,3 @@
+//! The wire formats, against captures of the kernel's Soft-RoCE and against bad input.
+
+mod captures;
