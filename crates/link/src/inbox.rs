@@ -63,8 +63,6 @@ pub struct Head {
     pub lane_count: AtomicU32,
     /// Set before the endpoint first publishes a name.
     pub has_names: AtomicU32,
-    /// Set by whoever adds the ended endpoint's counts to the fabric's totals.
-    pub counted: AtomicU32,
     /// Set by the daemon: it has news, and the tenant has a quota that must be asked about.
     pub news: AtomicU32,
     pub metered: AtomicU32,

@@ -177,9 +177,8 @@ impl Folder {
     /// of processes may do this at once, and any of them may die half-way.
     pub(super) fn remove(&self, directory: &Directory, id: EndpointId) {
         let inbox = self.map_inbox(id).ok().flatten();
-        if let Some(inbox) = &inbox
-            && inbox.head.counted.swap(1, Ordering::AcqRel) == 0
-        {
+        // Counts are moved, not copied, so whoever comes next takes up what a remover that exited has left.
+        if let Some(inbox) = &inbox {
             inbox.records().iter().for_each(|record| directory.retired.absorb(&record.counts));
             directory.retired.absorb(&inbox.head.retired);
         }
