@@ -4,16 +4,22 @@
 //! Architecture Specification, and annex A17 is RoCEv2.
 #![forbid(unsafe_code)]
 
+mod assemble;
 mod icrc;
 pub mod infiniband;
 mod opcode;
+mod pacer;
 mod packet;
 mod segment;
+mod train;
 
+pub use assemble::{Assembler, Ends};
 pub use icrc::{Envelope, ICRC_LEN};
 pub use opcode::{Kind, Place, Transport};
+pub use pacer::{NOTIFICATION_GAP, Pacer};
 pub use packet::{Headers, Malformed, Packet};
 pub use segment::Segments;
+pub use train::Train;
 
 /// The UDP port of RoCEv2.
 pub const UDP_PORT: u16 = 4791;

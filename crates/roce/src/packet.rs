@@ -184,6 +184,12 @@ impl Packet {
         self.partition | 0x8000 == DEFAULT_PARTITION
     }
 
+    /// Its first byte.
+    #[inline]
+    pub fn opcode(&self) -> u8 {
+        self.transport as u8 | self.kind.code()
+    }
+
     fn has_queue(&self) -> bool {
         self.transport == Transport::Ud
             || self.transport == Transport::Xrc && self.kind.is_request()
@@ -195,7 +201,7 @@ impl Packet {
         let (kind, bit) = (self.kind, |set, at: u8| u8::from(set) << at);
         let pad = (len.wrapping_neg() % 4) as u8;
         let mut out = Headers { bytes: [0; Headers::MAX], len: 0 };
-        out.put([self.transport as u8 | kind.code()])
+        out.put([self.opcode()])
             .put([bit(self.solicited, 7) | bit(self.migrated, 6) | pad << 4])
             .put(self.partition.to_be_bytes())
             .put_24(bit(self.congestion.0, 7) | bit(self.congestion.1, 6), self.qp)

@@ -49,7 +49,8 @@ impl<'a> Segments<'a> {
 
     fn begin(&mut self, header: &Header) -> Option<Packet> {
         let (op, transport) = (header.op()?, Service::from_code(header.service().into())?.into());
-        let packet = |kind, psn| Packet::new(transport, kind, header.qp & MASK_24, psn);
+        let (qp, msn) = (header.qp & MASK_24, header.total & MASK_24);
+        let packet = |kind, psn| Packet { msn, ..Packet::new(transport, kind, qp, psn) };
         let request = |kind| Packet {
             ack_request: matches!(transport, Transport::Rc | Transport::Xrc),
             queue: if transport == Transport::Ud { header.source_qp } else { header.srq },

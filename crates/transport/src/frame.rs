@@ -17,6 +17,8 @@ pub const MASK_24: u32 = (1 << 24) - 1;
 pub const MULTICAST_QP: u32 = MASK_24;
 /// The payload that every link can carry in one frame: the largest datagram.
 pub const BASE_PAYLOAD: usize = Mtu::B4096.bytes() as usize + GRH_LEN;
+/// The [`Header::total`] of a SEND that came from a wire, whose packets do not say how long it is.
+pub const UNKNOWN_TOTAL: u32 = u32::MAX;
 /// The most sequence numbers that may be unacknowledged: half of all (clause 9.7.1).
 pub(crate) const WINDOW: u32 = 1 << 23;
 const _: () = assert!(crate::MAX_MESSAGE / Mtu::B256.bytes() <= WINDOW);
@@ -158,7 +160,7 @@ pub struct Header {
     pub immediate: u32,
     /// The remote key, or a datagram's queue key.
     pub key: u32,
-    /// The whole message's length.
+    /// The whole message's length. In an answer, how many messages the responder has carried out.
     pub total: u32,
     /// An XRC request's shared receive queue.
     pub srq: u32,

@@ -148,6 +148,14 @@ pub trait Host: Memory {
     /// [`BASE_PAYLOAD`](crate::frame::BASE_PAYLOAD).
     fn frame_size(&self, route: &mut Self::Route, to: Destination) -> u32;
 
+    /// If frames become packets on a wire, the most bytes that a requester may have on their way.
+    ///
+    /// The peer may then be any card, so nothing is done that its packets cannot say, or that the
+    /// standard leaves to its choice.
+    fn wire_window(&self) -> Option<u32> {
+        None
+    }
+
     /// Sends a frame whose `len` bytes of payload `fill` writes.
     fn send(
         &self,

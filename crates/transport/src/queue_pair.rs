@@ -140,6 +140,10 @@ impl<R: Default> QueuePair<R> {
         new: &Attributes,
         mask: Mask,
     ) -> Result<(), Refusal> {
+        // A port on a wire has a table of GIDs, which only the host knows.
+        if mask.contains(Mask::ADDRESS) && host.wire_window().is_none() {
+            new.address.check()?;
+        }
         self.follow_failure(host);
         self.change(host, |old, _| {
             transition::apply(self.config().service, old, new, mask).map(Some)

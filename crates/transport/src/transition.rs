@@ -96,9 +96,6 @@ fn check_values(old: &Attributes, new: &Attributes, mask: Mask) -> Result<(), Re
     if mask.contains(Mask::ALTERNATE_PATH) {
         return Err(Refusal::Unsupported("an alternate path"));
     }
-    if mask.contains(Mask::ADDRESS) {
-        new.address.check()?;
-    }
     let faults = [
         (Mask::CURRENT_STATE, new.current_state != old.state, "it is not in the state given"),
         (Mask::PORT, new.port != 1, "the only port is 1"),

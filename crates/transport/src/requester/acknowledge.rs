@@ -3,7 +3,7 @@
 use cordage_ring::Bytes;
 
 use super::Requester;
-use crate::completion::Status;
+use crate::completion::{Opcode, Status};
 use crate::frame::{Header, MASK_24, Op, Syndrome};
 use crate::host::{Counter, Host};
 use crate::queue_pair::Common;
@@ -103,12 +103,14 @@ impl<R: Default> Requester<R> {
             return self.fail(qp, host, Status::RetryExceeded);
         }
         host.count(Counter::Retries, 1);
+        self.window.iter_mut().for_each(|window| window.note_loss());
         self.rewind();
     }
 
     fn rewind(&mut self) {
         (self.next, self.asked, self.cursor) = (self.acked, self.acked, 0);
         self.resent = self.sent;
+        self.window.iter_mut().for_each(|window| window.rewind());
     }
 
     #[cold]
@@ -154,6 +156,10 @@ impl<R: Default> Requester<R> {
         let (_, payload) = payload.split((packets - fresh as u32) as usize * mtu as usize);
 
         let work = &self.queue[0];
+        // On a wire, that is how an atomic WRITE is acknowledged.
+        if work.opcode == Opcode::AtomicWrite && payload.is_empty() {
+            return self.advance(qp, host, end);
+        }
         let offset = (self.acked - work.first) as u32 * mtu;
         let expected = (work.len - offset).min(fresh as u32 * mtu);
         if !work.needs_response() || end > work.end || payload.len() != expected as usize {

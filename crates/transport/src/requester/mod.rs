@@ -8,8 +8,10 @@ mod plain;
 mod post;
 mod timer;
 mod transmit;
+mod window;
 
 use self::timer::Timer;
+use self::window::Window;
 use crate::attributes::{Attributes, Mtu, State};
 use crate::completion::{Completion, Event, Opcode, Status};
 use crate::frame::MASK_24;
@@ -93,6 +95,8 @@ pub(crate) struct Requester<R> {
     /// What `sent` was when the requester last went back.
     resent: u64,
     timer: Timer,
+    /// Only on a wire.
+    window: Option<Box<Window>>,
 }
 
 impl<R: Default> Requester<R> {
@@ -135,6 +139,9 @@ impl<R: Default> Requester<R> {
         }
         if (old.state, new.state) == (State::Rtr, State::Rts) {
             self.restart_at(new.send_psn.into());
+            let window = |bytes| Box::new(Window::new(bytes, new.mtu, self.acked));
+            self.window =
+                host.wire_window().filter(|_| qp.config.service.is_reliable()).map(window);
         }
         if old.state != State::Sqd {
             self.notify_drained = new.state == State::Sqd && new.notify_drained;

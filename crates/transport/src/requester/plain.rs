@@ -32,6 +32,7 @@ impl<R: Default> Requester<R> {
         };
         let usual = qp.config.service == Service::Rc
             && self.state == State::Rts
+            && self.window.is_none()
             && len <= Mtu::B256.bytes() as usize
             && !request.flags.contains(SendFlags::FENCE)
             && self.cursor == self.queue.len()

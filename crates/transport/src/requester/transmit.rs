@@ -173,16 +173,30 @@ impl<R: Default> Requester<R> {
                 (len, end) = (most, self.next + u64::from(self.mtu.packets(most)));
             }
         }
+        let (mut interval, mut carries_ack) = (ACK_INTERVAL, service == Service::Rc);
+        // An XRC requester may have to wait for any acknowledgement before it changes links.
+        let mut awaited = work.flags.contains(SendFlags::SIGNALED) || service == Service::XrcSend;
+        if let Some(window) = &mut self.window {
+            let max_fetches = work.needs_response().then_some(self.max_reads);
+            if !window.has_room(self.acked..self.next, max_fetches) {
+                // The next acknowledgement resumes it.
+                return Sent::Later;
+            }
+            if work.opcode == Opcode::Read {
+                end = window.piece_end(work.first..work.end, self.next);
+                len = len.min((end - self.next) as u32 * self.mtu.bytes());
+            }
+            // A card acknowledges only when it is asked to.
+            (interval, carries_ack, awaited) = (window.ack_interval(), false, true);
+        }
         header.flags.set(Flags::FIRST, offset == 0 || !streams);
         if end == work.end {
             header.flags |= Flags::LAST;
             header.flags.set(Flags::SOLICITED, work.flags.contains(SendFlags::SOLICITED));
         }
-        // An XRC requester may have to wait for any acknowledgement before it changes links.
-        let awaited = work.flags.contains(SendFlags::SIGNALED) || service == Service::XrcSend;
-        let ask = end == work.end && awaited || end.saturating_sub(self.asked) >= ACK_INTERVAL;
+        let ask = end == work.end && awaited || end.saturating_sub(self.asked) >= interval;
         header.flags.set(Flags::ACK_REQUEST, ask);
-        if service == Service::Rc {
+        if carries_ack {
             header.flags |= Flags::ACK;
             header.ack = qp.ack_due.load(Ordering::Acquire);
         }
@@ -231,9 +245,10 @@ impl<R: Default> Requester<R> {
             if ask {
                 self.asked = end;
             }
-            match service {
-                Service::Rc => qp.ack_sent.store(header.ack, Ordering::Relaxed),
-                Service::Uc | Service::Ud => self.acked = end,
+            match (service, &mut self.window) {
+                _ if carries_ack => qp.ack_sent.store(header.ack, Ordering::Relaxed),
+                (Service::Uc | Service::Ud, _) => self.acked = end,
+                (_, Some(window)) if work.needs_response() => window.note_fetch(end),
                 _ => {}
             }
         }

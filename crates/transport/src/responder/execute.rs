@@ -6,14 +6,14 @@ use cordage_ring::Bytes;
 
 use super::reply::{Response, Source};
 use super::{Fault, Responder};
-use crate::MAX_MESSAGE;
 use crate::address::GRH_LEN;
 use crate::attributes::{Mtu, Service};
 use crate::completion::{Completion, CompletionFlags, Opcode, Status};
-use crate::frame::{Flags, Header, MASK_24, Op};
+use crate::frame::{Flags, Header, MASK_24, Op, UNKNOWN_TOTAL};
 use crate::host::{Atomic, Counter, Host};
 use crate::queue_pair::Common;
 use crate::request::{Access, Remote};
+use crate::{MAX_MESSAGE, MAX_READS};
 
 /// A SEND or WRITE, as its first frame described it.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +49,8 @@ impl<R: Default> Responder<R> {
         let cut_alike = header.detail == self.mtu as u8
             || Mtu::from_code(header.detail.into())
                 .is_some_and(|theirs| header.total <= theirs.min(self.mtu).bytes());
-        if !(cut_alike && header.total <= MAX_MESSAGE && self.access.contains(need)) {
+        let sized = header.total <= MAX_MESSAGE || header.total == UNKNOWN_TOTAL && need.is_empty();
+        if !(cut_alike && sized && self.access.contains(need)) {
             return Err(Fault::Invalid);
         }
         let (domain, at) =
@@ -105,8 +106,13 @@ impl<R: Default> Responder<R> {
         } else {
             self.message.filter(|message| message.op == op).ok_or(Fault::Invalid)?
         };
-        let (len, left) = (payload.len(), (message.total - message.offset) as usize);
-        let last = header.flags.contains(Flags::LAST);
+        let (len, last) = (payload.len(), header.flags.contains(Flags::LAST));
+        // Of a SEND from a wire it is known only that more is to come.
+        let total = match message.total {
+            UNKNOWN_TOTAL => MAX_MESSAGE.min(message.offset + len as u32 + u32::from(!last)),
+            total => total,
+        };
+        let left = (total - message.offset) as usize;
         let whole_packets = len > 0 && len & (self.mtu.bytes() as usize - 1) == 0;
         if !(if last { len == left } else { len < left && whole_packets }) {
             return Err(Fault::Invalid);
@@ -117,7 +123,7 @@ impl<R: Default> Responder<R> {
             self.hold_receive(qp, host, header.srq)?;
         }
         if op == Op::Send {
-            self.deliver(host, message.total, message.offset, payload)?;
+            self.deliver(host, total, message.offset, payload)?;
         } else if len > 0 {
             let addr = message.at.addr.wrapping_add(message.offset.into());
             host.write(
@@ -139,8 +145,8 @@ impl<R: Default> Responder<R> {
             host.invalidate(message.domain, header.immediate)
                 .map_err(|_| Fault::Receive(Status::LocalAccess))?;
         }
-        host.count(Counter::Served, 1);
-        host.count(Counter::BytesAccepted, message.total.into());
+        self.note_served(host);
+        host.count(Counter::BytesAccepted, total.into());
         if qp.config.service.is_reliable() && self.responses.is_empty() {
             // Whoever sees the completion may exit at once, and the peer must still learn of it. Or
             // it may answer at once, and the answer must not arrive before the acknowledgement.
@@ -150,7 +156,7 @@ impl<R: Default> Responder<R> {
         }
         if completes {
             let opcode = if op == Op::Send { Opcode::Receive } else { Opcode::ReceiveWrite };
-            self.complete(qp, host, header, opcode, message.total)?;
+            self.complete(qp, host, header, opcode, total)?;
         }
         Ok(packets)
     }
@@ -184,7 +190,7 @@ impl<R: Default> Responder<R> {
         let (Op::Send, Some(len)) = (op, len) else { return Err(Fault::Invalid) };
         self.hold_receive(qp, host, 0)?;
         self.deliver(host, total, offset as u32, payload)?;
-        host.count(Counter::Served, 1);
+        self.note_served(host);
         host.count(Counter::BytesAccepted, len.into());
         self.complete(qp, host, header, Opcode::Receive, total)
     }
@@ -291,9 +297,14 @@ impl<R: Default> Responder<R> {
             let (domain, at) = self.open(qp, host, header, need)?;
             Source::Word(host.atomic(domain, at, need, atomic).map_err(|_| Fault::Access)?)
         };
-        host.count(Counter::Served, 1);
+        self.note_served(host);
         if op == Op::AtomicWrite {
             host.count(Counter::BytesAccepted, 8);
+            // A card waits for an empty response. Like a repeated one, it counts against no limit.
+            if host.wire_window().is_some() && self.responses.len() < MAX_READS.into() {
+                let nothing = Source::Memory { domain: 0, at: Remote::default(), left: 0 };
+                self.responses.push_back(Response::new(self.expected, nothing, true));
+            }
             return Ok(1);
         }
         host.count(Counter::BytesReturned, header.total.into());

@@ -61,6 +61,8 @@ pub(crate) struct Responder<R> {
 
     /// The next sequence number expected.
     expected: u32,
+    /// How many messages it has carried out, with wrap-around.
+    messages: u32,
     /// A NAK has been queued for `expected`, so later frames are dropped in silence.
     refusing: bool,
     /// The NAK of `expected`, to send after the responses.
@@ -127,6 +129,12 @@ impl<R: Default> Responder<R> {
         if self.state == State::Error {
             self.flush(qp, host);
         }
+    }
+
+    #[inline(always)]
+    fn note_served(&mut self, host: &impl Host<Route = R>) {
+        self.messages = self.messages.wrapping_add(1);
+        host.count(Counter::Served, 1);
     }
 
     fn restart_at(&mut self, qp: &Common, psn: u32) {

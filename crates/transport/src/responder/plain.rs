@@ -34,7 +34,7 @@ impl<R: Default> Responder<R> {
         }
         // The receive stays in use, so the general path comes to the same error.
         self.deliver(host, header.total, 0, payload).ok()?;
-        host.count(Counter::Served, 1);
+        self.note_served(host);
         host.count(Counter::BytesAccepted, header.total.into());
         let next = (self.expected + 1) & MASK_24;
         // Both before the completion, on which the program may answer or exit at once.

@@ -114,8 +114,8 @@ impl<R: Default> Responder<R> {
 
     fn send_response(&mut self, qp: &Common, host: &impl Host<Route = R>) -> Sent {
         let response = &mut self.responses[0];
-        let (psn, detail) = (response.psn, self.mtu as u8);
-        let mut header = Header { psn, detail, ..qp.header(Op::Response, self.peer) };
+        let (psn, detail, total) = (response.psn, self.mtu as u8, self.messages);
+        let mut header = Header { psn, detail, total, ..qp.header(Op::Response, self.peer) };
         let mut len = response.left();
         if len > Mtu::B4096.bytes() {
             len = len
@@ -154,13 +154,13 @@ impl<R: Default> Responder<R> {
     /// The NAK or the acknowledgement that is owed.
     #[inline]
     fn last_word(&self, qp: &Common) -> Option<Header> {
-        let ack = qp.ack_due.load(Ordering::Relaxed);
+        let (ack, total) = (qp.ack_due.load(Ordering::Relaxed), self.messages);
         match self.nak {
             Some(nak) => {
-                Some(Header { ack, detail: nak.encode(), ..qp.header(Op::Nak, self.peer) })
+                Some(Header { ack, total, detail: nak.encode(), ..qp.header(Op::Nak, self.peer) })
             }
             None if self.repeat_ack || qp.owes_ack() => {
-                Some(Header { ack, ..qp.header(Op::Ack, self.peer) })
+                Some(Header { ack, total, ..qp.header(Op::Ack, self.peer) })
             }
             None => None,
         }

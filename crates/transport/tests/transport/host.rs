@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use cordage_ring::{Bytes, Space};
+use cordage_roce::{Assembler, Ends, Packet, Segments};
 use cordage_transport::frame::{BASE_PAYLOAD, Header};
 use cordage_transport::*;
 
@@ -47,6 +48,8 @@ pub struct Node {
     pub parting_words: RefCell<VecDeque<Header>>,
     pub sees_published_acks: Cell<bool>,
     pub takes_shortcuts: Cell<bool>,
+    /// If the link is a wire, the window and the MTU. It then holds a frame for each packet.
+    pub wire: Cell<Option<(u32, Mtu)>>,
 
     pub shared: RefCell<ReceiveQueue>,
     pub sends: RefCell<VecDeque<(Completion, u32)>>,
@@ -75,6 +78,7 @@ impl Node {
             parting_words: RefCell::default(),
             sees_published_acks: Cell::default(),
             takes_shortcuts: Cell::default(),
+            wire: Cell::default(),
             shared: ReceiveQueue::new(256, 4, DOMAIN).into(),
             sends: RefCell::default(),
             receives: RefCell::default(),
@@ -91,6 +95,22 @@ impl Node {
     }
 
     pub fn push(&self, header: Header, payload: Vec<u8>) {
+        let Some((_, mtu)) = self.wire.get() else { return self.enqueue(header, payload) };
+        let Header { source_lid, lid, source_qp: peer_qp, .. } = header;
+        let ends = Ends { source_lid, lid, peer_qp, mtu, route: None };
+        let mut assembler = Assembler::new(BASE_PAYLOAD);
+        for (packet, part) in Segments::new(&header, payload[..].into()) {
+            let headers = packet.encode(part.len());
+            let mut bytes = [&headers, &vec![0; part.len()][..], headers.pad()].concat();
+            Space::from(&mut bytes[headers.len()..]).fill(part);
+            let (packet, part) = Packet::parse(&bytes).unwrap();
+            assembler.begin(&packet, part, &ends).unwrap();
+            let (header, payload) = assembler.take().unwrap();
+            self.enqueue(header, payload.to_vec());
+        }
+    }
+
+    fn enqueue(&self, header: Header, payload: Vec<u8>) {
         let serial = self.frames_sent.replace(self.frames_sent.get() + 1);
         self.link.borrow_mut().push_back(Frame { header, payload, serial });
     }
@@ -142,6 +162,10 @@ impl Host for Node {
 
     fn frame_size(&self, _: &mut u64, _: Destination) -> u32 {
         self.frame_size.get()
+    }
+
+    fn wire_window(&self) -> Option<u32> {
+        self.wire.get().map(|(window, _)| window)
     }
 
     fn send(

@@ -11,6 +11,7 @@ mod recovery;
 mod simulation;
 mod states;
 mod unreliable;
+mod wire;
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;

@@ -11,6 +11,7 @@ use rand::seq::IndexedRandom;
 use crate::for_seeds;
 use crate::model::{Flow, Image, MEMORY, REQUESTS};
 use crate::pair::{End, MINUTE, Pair, Setup};
+use crate::wire::on_wire;
 
 /// How often each thing goes wrong.
 #[derive(Clone, Copy, Default)]
@@ -79,6 +80,21 @@ struct Simulation {
 impl Simulation {
     fn new(random: &mut SmallRng, service: Service) -> Self {
         let pair = Setup { memory: MEMORY, ..random_setup(random, service) }.connect();
+        Self::of(random, service, pair)
+    }
+
+    fn on_wire(random: &mut SmallRng) -> Self {
+        let setup = Setup { memory: MEMORY, ..random_setup(random, Service::Rc) };
+        let pair = on_wire(&setup, *[0, 20_000, 1 << 20].choose(random).unwrap());
+        let simulation = Self::of(random, Service::Rc, pair);
+        for end in simulation.pair.ends() {
+            end.host.sees_published_acks.set(false);
+            end.host.takes_shortcuts.set(false);
+        }
+        simulation
+    }
+
+    fn of(random: &mut SmallRng, service: Service, pair: Pair) -> Self {
         let [mut a, mut b] = pair.ends().map(Image::of);
         let forth = Flow::plan(random, &mut a, &mut b, &pair.b);
         let back = match service {
@@ -154,7 +170,8 @@ impl Simulation {
             assert_eq!((end.sent(), end.received(), end.events()), (vec![], vec![], vec![]));
             assert!(end.arena().bytes == image.bytes, "the memory differs from the model's");
             assert_eq!(end.host.next_tick.get(), None, "an idle queue pair still ticks");
-            assert!(end.count(Counter::Served) <= REQUESTS);
+            // On a wire, each piece of a READ is served by itself.
+            assert!(end.count(Counter::Served) <= REQUESTS || end.host.wire.get().is_some());
         }
         let (a, b) = (self.pair.a.qp.query(), self.pair.b.qp.query());
         assert_eq!((a.send_psn, b.send_psn), (b.receive_psn, a.receive_psn));
@@ -183,5 +200,14 @@ fn sound_links_cause_no_retry() {
         let mut simulation = Simulation::new(random, Service::Rc);
         simulation.run(random, Faults::default());
         assert_eq!(simulation.pair.ends().map(|end| end.count(Counter::Retries)), [0, 0]);
+    });
+}
+
+#[test]
+fn a_wire_hides_the_loss_repetition_and_reordering_of_packets() {
+    for_seeds(150, |random| {
+        let steady = Faults { loss: 0.05, repeat: 0.05, reorder: 0.05, delay: 0.0 };
+        let faults = if random.random() { steady } else { Faults::random(random) };
+        Simulation::on_wire(random).run(random, faults);
     });
 }
