@@ -5,6 +5,7 @@ mod doctor;
 mod policy;
 mod run;
 mod status;
+mod top;
 
 use std::io::{self, Write};
 use std::path::{self, PathBuf};
@@ -27,6 +28,8 @@ enum Command {
     Run(run::Options),
     /// Show a fabric's processes, queue pairs and traffic
     Status(status::Options),
+    /// Watch rates, latency and trouble live, by tenant, process and queue pair
+    Top(top::Options),
     /// Check what this machine allows, and run a quick self-test
     Doctor(doctor::Options),
     /// Serve a managed fabric, with tenants and a policy
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
             (Err(error), status)
         }
         Command::Status(options) => (status::status(options), 1),
+        Command::Top(options) => (top::top(options), 1),
         Command::Doctor(options) => (doctor::doctor(options), 1),
         Command::Daemon(options) => (daemon::daemon(options), 1),
         Command::Policy(options) => (policy::policy(options), 1),

@@ -17,6 +17,7 @@ use rustix::fs::SealFlags;
 
 use crate::authority::Authority;
 use crate::connection::Caller;
+use crate::ledger::Ledger;
 use crate::member::{Member, sealed};
 use crate::{MILLISECOND, config, status};
 
@@ -60,6 +61,7 @@ pub(crate) struct Fabric {
     pub(crate) reorder: bool,
     /// By tenant, what its ended endpoints had reported, and the bytes relayed for them.
     pub(crate) retired: HashMap<String, (Traffic, u64)>,
+    pub(crate) ledger: Ledger,
     /// By user, how many virtual hosts it has been the first to name.
     hosts_named: HashMap<u32, usize>,
     /// The operator's BPF object that is in force.
@@ -84,6 +86,7 @@ impl Fabric {
             last_recipient: None,
             reorder: false,
             retired,
+            ledger: Ledger::default(),
             hosts_named: HashMap::new(),
             function: None,
         })
@@ -167,6 +170,7 @@ impl Fabric {
             let (member, fds) = Member::new((id, seat, lid), caller, mode, takes_gates)?;
             self.meter(&member);
             self.members.insert(id, member);
+            status::find_cgroup(self, now, id);
             Ok((id, reply, fds))
         });
         if trial || joined.is_err() {
@@ -201,9 +205,10 @@ impl Fabric {
             }
         }
         if let Ok((_, tenant)) = self.governor.tenant_of(member.seat) {
-            let traffic = status::describe(self, &member, member.records()).traffic;
+            let ended = status::describe(self, &member, member.records());
+            self.ledger.retire(now, &tenant.name, &ended);
             let (reported, relayed) = self.retired.entry(tenant.name.clone()).or_default();
-            *reported += traffic;
+            *reported += ended.traffic;
             *relayed += member.relayed_bytes;
         }
         self.governor.release(now, member.seat);

@@ -29,6 +29,8 @@ pub(crate) struct Member {
     pub(crate) lid: u16,
     pub(crate) uid: u32,
     pub(crate) pid: u32,
+    /// The control group that it is counted in.
+    pub(crate) cgroup: String,
     pub(crate) mode: Mode,
     /// Whether it is willing and able to call a gate.
     pub(crate) takes_gates: bool,
@@ -97,6 +99,7 @@ impl Member {
             lid,
             uid: caller.uid,
             pid: caller.pid,
+            cgroup: cordage_link::cgroup::OTHER.into(),
             mode,
             takes_gates,
             door: Arc::new(Door::new(Arc::new(inbox), Bell::socket(rung))),

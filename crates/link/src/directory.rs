@@ -6,7 +6,7 @@ use cordage_ring::Shared;
 use cordage_transport::frame::MASK_24;
 
 use crate::EndpointId;
-use crate::inbox::Counts;
+use crate::cgroup::Cgroups;
 use crate::names::Names;
 use crate::ports::{self, DEFAULT_LID, HostName, MAX_DEVICES, VirtualHosts};
 
@@ -22,7 +22,7 @@ pub struct Directory {
     /// The real host's LID, or zero for the default.
     lid: AtomicU32,
     /// The counts of endpoints that have ended. A daemon keeps these to itself, by tenant.
-    pub retired: Counts,
+    pub cgroups: Cgroups,
     /// Each block's endpoint. The first and the last block hold special numbers and stay free.
     owners: [AtomicU32; BLOCKS],
     pub names: Names,

@@ -15,6 +15,7 @@ use cordage_transport::{Access, Attributes, Counter, Mtu, Service, State};
 use crate::bitmap::{self, Bitmap};
 use crate::calls::Quota;
 use crate::directory::BLOCK;
+use crate::latency::{Lasting, Recent};
 use crate::{EndpointId, MAGIC};
 
 pub const MAX_QUEUE_PAIRS: u32 = 1 << 17;
@@ -66,9 +67,13 @@ pub struct Head {
     /// Set by the daemon: it has news, and the tenant has a quota that must be asked about.
     pub news: AtomicU32,
     pub metered: AtomicU32,
+    /// Without a daemon, its control group's place in the directory.
+    pub cgroup: AtomicU32,
     usage: [AtomicU64; 2],
     /// The counts of its queue pairs that no longer exist.
     pub retired: Counts,
+    /// That of all its queue pairs, past and present.
+    pub latency: Lasting,
     pub attention: Attention,
     /// The lanes that may have something to read.
     pub marks: Bitmap,
@@ -154,6 +159,7 @@ pub struct Record {
     /// The acknowledgement that the responder owes or has sent.
     pub ack: AtomicU32,
     pub counts: Counts,
+    pub latency: Recent,
 }
 
 /// What decides whether a peer's request is carried out.

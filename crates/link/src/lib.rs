@@ -11,15 +11,18 @@
 
 pub mod bitmap;
 pub mod calls;
+pub mod cgroup;
 pub mod clock;
 pub mod directory;
 mod door;
 pub mod inbound;
 pub mod inbox;
+pub mod latency;
 pub mod names;
 pub mod outbound;
 pub mod ports;
 pub mod record;
+pub mod section;
 pub mod socket;
 pub mod status;
 mod stores;

@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::EndpointId;
 use crate::calls::{Mode, Quota};
+use crate::cgroup::CgroupStatus;
 use crate::directory::Directory;
 use crate::inbox::{Counts, Extra, Inbox, Record};
+use crate::latency::Latency;
+use crate::section::Section;
 
 /// Traffic that succeeded, and the troubles on the way. Bytes are payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +99,8 @@ pub struct QueuePairStatus {
     pub peer_endpoint: Option<u32>,
     /// Its traffic.
     pub traffic: Traffic,
+    /// Its requests' latency. The counts wrap around, which [`Latency::since`] allows for.
+    pub latency: Latency,
 }
 
 /// A link into an endpoint.
@@ -140,6 +145,12 @@ pub struct EndpointStatus {
     pub links: Vec<LinkStatus>,
     /// Its traffic, that of its former queue pairs included.
     pub traffic: Traffic,
+    /// Its requests' latency, likewise.
+    pub latency: Latency,
+    /// The times that a daemon or a gate made one of its frames wait for a rate.
+    pub throttled: u64,
+    /// The control group that it was in when it attached, or `other`.
+    pub cgroup: String,
 }
 
 /// What the relay and the gates have counted. A tenant has no way to change it.
@@ -186,6 +197,24 @@ pub struct Snapshot {
     pub tenants: Vec<TenantStatus>,
     /// All traffic since the fabric was made, that of ended processes included.
     pub totals: Traffic,
+    /// The same by tenant and control group.
+    pub cgroups: Vec<CgroupStatus>,
+    /// Whatever else there is to show.
+    pub sections: Vec<Section>,
+}
+
+/// Reads what is present, and the counts of what has ended. It tries again if something ends meanwhile,
+/// since a count that is missed or doubled looks like a reset to whoever takes rates.
+#[doc(hidden)]
+pub fn settled<T>(ended: impl Fn() -> Traffic, mut present: impl FnMut() -> T) -> (Traffic, T) {
+    let mut tries = 3;
+    loop {
+        let (before, found, after) = (ended(), present(), ended());
+        tries -= 1;
+        if before == after || tries == 0 {
+            return (after, found);
+        }
+    }
 }
 
 impl EndpointStatus {
@@ -195,9 +224,15 @@ impl EndpointStatus {
         let head = &inbox.head;
         let name = head.name.iter().flat_map(|half| half.load(Ordering::Relaxed).to_le_bytes());
         let name: Vec<u8> = name.take_while(|byte| *byte != 0).collect();
-        let queue_pairs: Vec<_> =
-            records.iter().filter_map(|record| QueuePairStatus::of(record, directory)).collect();
-        let mut traffic = Traffic::of(&head.retired);
+        let (mut traffic, queue_pairs) = settled(
+            || Traffic::of(&head.retired),
+            || {
+                records
+                    .iter()
+                    .filter_map(|record| QueuePairStatus::of(record, directory))
+                    .collect::<Vec<_>>()
+            },
+        );
         queue_pairs.iter().for_each(|pair| traffic += pair.traffic);
         let link = |(_, from): (usize, EndpointId)| LinkStatus {
             from: from.get(),
@@ -222,6 +257,9 @@ impl EndpointStatus {
             queue_pairs,
             links: inbox.senders().map(link).collect(),
             traffic,
+            latency: head.latency.read(),
+            throttled: 0,
+            cgroup: directory.cgroups.name_of(inbox),
         }
     }
 }
@@ -238,6 +276,7 @@ impl QueuePairStatus {
             peer: (connection.peer_qp != 0).then_some((lid, connection.peer_qp)),
             peer_endpoint: directory.owner(connection.peer_qp).map(EndpointId::get),
             traffic: Traffic::of(&record.counts),
+            latency: record.latency.read(),
         })
     }
 }

@@ -1,12 +1,14 @@
 //! `cordage status`: who is on a fabric, and what they have sent.
 
-mod report;
+pub mod report;
+pub mod sections;
 mod text;
 
 use std::io::{self, Write};
 
 use anyhow::Result;
 use cordage_fabric::Fabric;
+use cordage_fabric::status::Snapshot;
 
 use self::report::Report;
 pub use self::text::size;
@@ -22,9 +24,14 @@ pub struct Options {
     json: bool,
 }
 
+/// What `status`, `top` and `metrics` show.
+pub fn survey(fabric: &Fabric) -> Result<Snapshot> {
+    Ok(fabric.snapshot()?)
+}
+
 pub fn status(options: Options) -> Result<()> {
     let fabric = Fabric::open(&options.fabric.options()?)?;
-    let report = Report::new(&fabric, fabric.snapshot()?);
+    let report = Report::new(&fabric, survey(&fabric)?);
     let text =
         if options.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
     Ok(io::stdout().write_all(text.as_bytes())?)

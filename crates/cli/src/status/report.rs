@@ -8,6 +8,8 @@ use cordage_fabric::status::{self, EndpointStatus, QueuePairStatus, Snapshot, Te
 use cordage_fabric::{Fabric, Service, State};
 use serde::Serialize;
 
+use super::sections::Sections;
+
 /// Raised when a field changes its meaning or goes. New fields do not raise it.
 const VERSION: u32 = 1;
 
@@ -20,6 +22,8 @@ pub struct Report {
     pub tenants: Vec<Tenant>,
     #[serde(with = "Traffic")]
     pub totals: status::Traffic,
+    #[serde(flatten)]
+    pub sections: Sections,
 }
 
 #[derive(Serialize)]
@@ -32,6 +36,7 @@ pub struct Process {
     pub lid: u16,
     pub mode: &'static str,
     pub tenant: Option<String>,
+    pub cgroup: String,
     pub suspended: bool,
     pub registered_bytes: u64,
     pub queue_pairs: Vec<QueuePair>,
@@ -120,6 +125,7 @@ impl Report {
             lid: endpoint.lid,
             mode: endpoint.mode.name(),
             tenant: endpoint.tenant.clone(),
+            cgroup: endpoint.cgroup.clone(),
             suspended: endpoint.suspended,
             registered_bytes: endpoint.registered_bytes,
             queue_pairs: endpoint
@@ -143,6 +149,7 @@ impl Report {
             tenants: snapshot.tenants.iter().map(Tenant::new).collect(),
             processes: all.iter().map(process).collect(),
             totals: snapshot.totals,
+            sections: Sections(snapshot.sections),
         }
     }
 }
@@ -178,7 +185,7 @@ impl Listener {
 }
 
 impl QueuePair {
-    fn new(pair: &QueuePairStatus, endpoints: &[EndpointStatus]) -> Self {
+    pub fn new(pair: &QueuePairStatus, endpoints: &[EndpointStatus]) -> Self {
         let owner = endpoints.iter().find(|endpoint| Some(endpoint.id) == pair.peer_endpoint);
         let (endpoint, pid) = owner.map(|owner| (owner.id, owner.pid)).unzip();
         Self {

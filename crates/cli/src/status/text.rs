@@ -46,7 +46,7 @@ impl fmt::Display for Report {
                 table(f, HEADINGS, process.queue_pairs.iter().map(row))?;
             }
         }
-        Ok(())
+        self.sections.fmt(f)
     }
 }
 
@@ -83,11 +83,22 @@ fn table<const N: usize>(
     headings: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> fmt::Result {
-    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
+    let rows: Vec<_> =
+        [headings.map(String::from)].into_iter().chain(rows).map(Vec::from).collect();
+    aligned(f, &rows)
+}
+
+/// Writes rows, the first of which is the headings, in columns.
+pub fn aligned(f: &mut fmt::Formatter<'_>, rows: &[Vec<String>]) -> fmt::Result {
+    let width = |column| {
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell: &String| cell.chars().count())
+            .max()
+    };
+    let widths: Vec<_> = (0..).map_while(width).collect();
+    for row in rows {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}"));
         writeln!(f, "{}", cells.collect::<String>().trim_end())?;
     }
     Ok(())

@@ -161,7 +161,8 @@ impl Server {
                 return Err(Refusal(libc::EBUSY, why));
             }
             (Request::Status, _) => {
-                Reply::Status(status::snapshot(&self.fabric, caller, is_operator)).into()
+                let own = self.fabric.governor.tenant_name(&caller.identity);
+                Reply::Status(status::snapshot(&self.fabric, own.as_deref(), is_operator)).into()
             }
             (Request::IsAlive(id), _) => {
                 if self.fabric.members.contains_key(&id) { Reply::Done } else { Reply::Gone }.into()

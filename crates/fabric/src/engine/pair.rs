@@ -176,6 +176,7 @@ impl Pair {
         self.destroyed.store(true, Ordering::Relaxed);
         self.record().number.store(0, Ordering::Release);
         endpoint.inbox.head.retired.absorb(&self.record().counts);
+        self.record().latency.clear();
         if let Some(sends) = &self.queues.sends {
             sends.remove_sender(self.sender);
         }

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cordage_link::calls::Mode;
 use cordage_link::directory::Directory;
 use cordage_link::inbox::Inbox;
-use cordage_link::status::{EndpointStatus, Snapshot, Traffic};
-use cordage_link::{Door, EndpointId, MAGIC};
+use cordage_link::status::{EndpointStatus, Snapshot, settled};
+use cordage_link::{Door, EndpointId, MAGIC, cgroup};
 use cordage_ring::{Bell, Lifeline, Segment, Watch};
 use rustix::fs::{self, AtFlags, OFlags};
 
@@ -95,6 +95,9 @@ impl Folder {
             let file = self.open_file(&file(id, "inbox"), OFlags::CREATE | OFlags::EXCL)?;
             let inbox = Segment::<Inbox>::create(file.as_fd()).map_err(|e| self.failure(e))?;
             inbox.reserve(file.as_fd(), &inbox.head).map_err(|e| self.failure(e))?;
+            if let Some(name) = cgroup::of("self") {
+                directory.cgroups.enrol(&inbox, &name);
+            }
             let door = Door::new(Arc::new(inbox), bell);
             Ok(Joined { id, mode: Mode::Direct, lid, door, bell: None, outbox: None, lifeline })
         };
@@ -179,8 +182,7 @@ impl Folder {
         let inbox = self.map_inbox(id).ok().flatten();
         // Counts are moved, not copied, so whoever comes next takes up what a remover that exited has left.
         if let Some(inbox) = &inbox {
-            inbox.records().iter().for_each(|record| directory.retired.absorb(&record.counts));
-            directory.retired.absorb(&inbox.head.retired);
+            directory.cgroups.retire(inbox);
         }
         directory.release_blocks(id);
         if inbox.is_none_or(|inbox| inbox.head.has_names.load(Ordering::Acquire) != 0) {
@@ -195,6 +197,10 @@ impl Folder {
     }
 
     pub(super) fn snapshot(&self, directory: &Directory) -> Result<Snapshot> {
+        settled(|| directory.cgroups.retired(), || self.survey(directory)).1
+    }
+
+    fn survey(&self, directory: &Directory) -> Result<Snapshot> {
         let mut snapshot = Snapshot::default();
         for id in self.list("inbox")? {
             match self.map_inbox(id)? {
@@ -208,8 +214,8 @@ impl Folder {
                 None => {}
             }
         }
-        snapshot.totals = Traffic::of(&directory.retired);
-        snapshot.endpoints.iter().for_each(|endpoint| snapshot.totals += endpoint.traffic);
+        snapshot.cgroups = directory.cgroups.read(&snapshot.endpoints);
+        snapshot.cgroups.iter().for_each(|group| snapshot.totals += group.traffic);
         Ok(snapshot)
     }
 }
