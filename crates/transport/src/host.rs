@@ -197,7 +197,8 @@ pub trait Host: Memory {
     /// go on until one returns `None`.
     fn tick_within(&self, delay: Duration);
 
-    /// The time, on the clock that ticks use. It is asked for only when the peer is not ready.
+    /// The time, on the clock that ticks use. It is asked for only when the peer is not ready, and for
+    /// a sample of the requests.
     fn now(&self) -> Duration;
 
     /// The protection domain of the XRC shared receive queue `srq`, if this queue pair may use it.
@@ -225,6 +226,9 @@ pub trait Host: Memory {
 
     /// Adds to a counter.
     fn count(&self, counter: Counter, amount: u64);
+
+    /// Reports how long a request took from its post to its completion. It stands for `requests` of them.
+    fn note_latency(&self, _time: Duration, _requests: u32) {}
 
     /// The port's GID.
     fn gid(&self) -> Gid;

@@ -340,6 +340,11 @@ impl Host for Turn<'_> {
         }
     }
 
+    fn note_latency(&self, time: Duration, requests: u32) {
+        self.pair.record().latency.add(clock::nanos(time), requests);
+        self.endpoint.inbox.head.latency.add(clock::nanos(time), requests);
+    }
+
     fn gid(&self) -> Gid {
         self.endpoint.port.gid
     }

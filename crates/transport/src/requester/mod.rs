@@ -6,10 +6,12 @@
 mod acknowledge;
 mod plain;
 mod post;
+mod stopwatch;
 mod timer;
 mod transmit;
 mod window;
 
+use self::stopwatch::Stopwatch;
 use self::timer::Timer;
 use self::window::Window;
 use crate::attributes::{Attributes, Mtu, State};
@@ -95,6 +97,7 @@ pub(crate) struct Requester<R> {
     /// What `sent` was when the requester last went back.
     resent: u64,
     timer: Timer,
+    stopwatch: Stopwatch,
     /// Only on a wire.
     window: Option<Box<Window>>,
 }
@@ -235,6 +238,7 @@ impl<R: Default> Requester<R> {
         if status == Status::Success && !work.flags.contains(SendFlags::SIGNALED) {
             return true;
         }
+        self.stopwatch.finished(host, self.finished, status == Status::Success);
         let completion = Completion {
             id: work.id,
             len: if status == Status::Success { work.len } else { 0 },

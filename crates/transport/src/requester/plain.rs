@@ -44,6 +44,7 @@ impl<R: Default> Requester<R> {
         }
 
         let (psn, end) = (self.assigned, self.assigned + 1);
+        let ordinal = self.finished.wrapping_add(self.queue.len() as u32 + 1);
         let work = self.queue.push();
         work.fill(qp, request);
         (work.operation, work.target) = (Operation::Send, Target::Connected);
@@ -51,6 +52,9 @@ impl<R: Default> Requester<R> {
         (work.first, work.end) = (psn, end);
         (self.assigned, self.started) = (end, self.started + 1);
         self.timer.watch(host);
+        if work.flags.contains(SendFlags::SIGNALED) {
+            self.stopwatch.posted(host, ordinal);
+        }
 
         let ask = work.flags.contains(SendFlags::SIGNALED) || end - self.asked >= ACK_INTERVAL;
         let mut flags = Flags::FIRST | Flags::LAST | Flags::ACK;

@@ -146,6 +146,9 @@ impl<R: Default> Requester<R> {
             Ok(len) if len <= limit => (len, Status::Success),
             _ => (0, Status::LocalLength),
         };
+        if work.flags.contains(SendFlags::SIGNALED) && qp.config.service.is_reliable() {
+            self.stopwatch.posted(host, self.finished.wrapping_add(self.queue.len() as u32));
+        }
         if !self.is_running() {
             self.flush(qp, host);
         }

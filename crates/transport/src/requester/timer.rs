@@ -133,6 +133,7 @@ impl<R: Default> Requester<R> {
         let idle = self.acked == self.assigned;
         if idle {
             (self.timer.deadline, self.timer.not_ready) = (None, false);
+            self.stopwatch.rest();
             self.resume(qp, host);
         }
         // A queue pair in use stays watched, so that its posts need not ask for ticks again.
