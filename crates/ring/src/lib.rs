@@ -12,6 +12,7 @@ mod life;
 mod lock;
 mod ring;
 mod segment;
+mod shared_lock;
 mod view;
 
 pub use attention::{Attention, Lease, Renewal, Ringer};
@@ -20,6 +21,7 @@ pub use life::{Lifeline, Pulse, Watch};
 pub use lock::{Guard, Lock};
 pub use ring::{Consumer, Control, Corrupt, Producer, Ring};
 pub use segment::{Segment, Shared};
+pub use shared_lock::{Held, SharedLock};
 pub use view::{Bytes, Space};
 
 /// The atomics of the lock-free modules, so that loom checks the code that ships.

@@ -88,6 +88,21 @@ impl<T: Shared> Segment<T> {
         Ok(rustix::io::retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), offset, len))?)
     }
 
+    /// As [`reserve`](Self::reserve), for one who no longer has the file. It needs Linux 5.14.
+    pub fn populate<P: ?Sized>(&self, part: &P) -> io::Result<()> {
+        let (offset, page) = (self.offset_of(part), rustix::param::page_size());
+        let start = self.0.as_ptr().wrapping_byte_add(offset - offset % page).cast();
+        let len = offset % page + size_of_val(part);
+        // SAFETY: the range is in our mapping, and the advice does not change its contents.
+        Ok(unsafe { mm::madvise(start, len, Advice::LinuxPopulateWrite) }?)
+    }
+
+    /// Lets forked children inherit the mapping.
+    pub fn bequeath(&self) -> io::Result<()> {
+        // SAFETY: the range is our mapping, and the advice does not change its contents.
+        Ok(unsafe { mm::madvise(self.0.as_ptr().cast(), size_of::<T>(), Advice::LinuxDoFork) }?)
+    }
+
     /// Zeroes `part`, and gives the memory of its whole pages back where the file system can.
     ///
     /// # Panics

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::atomic::AtomicU64;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -19,6 +20,12 @@ impl<'a> Bytes<'a> {
     #[inline]
     pub(crate) unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, borrow: PhantomData }
+    }
+
+    /// The bytes of a part of a segment.
+    #[inline]
+    pub fn of(words: &'a [AtomicU64]) -> Self {
+        Self { start: words.as_ptr().cast(), len: size_of_val(words), borrow: PhantomData }
     }
 
     /// The number of bytes.
@@ -83,6 +90,13 @@ impl<'a> Space<'a> {
     #[inline]
     pub(crate) unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len, streaming: false, borrow: PhantomData }
+    }
+
+    /// The bytes of a part of a segment. Those who write it take turns, or garble it.
+    #[inline]
+    pub fn of(words: &'a [AtomicU64]) -> Self {
+        let start = words.as_ptr().cast_mut().cast();
+        Self { start, len: size_of_val(words), streaming: false, borrow: PhantomData }
     }
 
     /// The number of bytes.
