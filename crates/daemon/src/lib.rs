@@ -8,6 +8,7 @@ mod authority;
 mod config;
 mod connection;
 mod fabric;
+mod identity;
 mod ledger;
 mod listener;
 mod member;

@@ -69,7 +69,7 @@ impl Fabric {
     }
 
     /// Another member, if policy lets anything pass between the two.
-    fn within_reach(&self, id: EndpointId, other: EndpointId) -> Option<&Member> {
+    pub(crate) fn within_reach(&self, id: EndpointId, other: EndpointId) -> Option<&Member> {
         self.members
             .get(&other)
             .filter(|other| self.governor.may_meet(self.members[&id].seat, other.seat))
@@ -84,6 +84,7 @@ impl Fabric {
                 ended: std::mem::take(&mut member.ended),
                 direct: member.mode == Mode::Direct,
             },
+            Request::Identify(other) => self.identify(id, other),
             Request::ClaimBlock => Reply::Block(self.claim_block(id)?),
             Request::InsertName(name) => return self.insert_name(id, &name),
             Request::WithdrawName(ticket) => {
@@ -183,10 +184,10 @@ impl Fabric {
                 other.leaving.is_none() && self.tenant(other) != self.tenant(member)
             })
         };
-        if name.space == Space::Port
+        if matches!(name.space, Space::Port | Space::Dial | Space::Region)
             && self.directory.names.find(name.space, name.number).any(|held| foreign(held.holder))
         {
-            return Err(refusal(libc::EADDRINUSE, "another tenant has that port"));
+            return Err(refusal(libc::EADDRINUSE, "another tenant has that port or name"));
         }
         let has_room =
             self.siblings(member).map(|other| other.names.len()).sum::<usize>() < MAX_TENANT_NAMES;

@@ -26,6 +26,8 @@ pub enum Error {
     Version(PathBuf),
     /// The daemon refused, or there is none: an error number, and the reason.
     Daemon(i32, String),
+    /// A host, port or name is unknown, taken or out of reach: an error number, and the reason.
+    Address(i32, String),
     /// The system refused a descriptor, a thread or the like.
     System(io::Error),
 }
@@ -40,7 +42,7 @@ impl Error {
             Self::Unmapped => libc::EFAULT,
             Self::Inherited | Self::ForeignOwner(..) => libc::EACCES,
             Self::Version(_) => libc::EPROTO,
-            Self::Daemon(errno, _) => *errno,
+            Self::Daemon(errno, _) | Self::Address(errno, _) => *errno,
             Self::Directory(_, error) | Self::System(error) => {
                 error.raw_os_error().unwrap_or(libc::EIO)
             }
@@ -87,7 +89,7 @@ impl fmt::Display for Error {
                 "the fabric directory {path:?} was set up by another release of cordage; \
                  remove it once its programs have ended, or {ELSEWHERE}"
             ),
-            Self::Daemon(_, why) => f.write_str(why),
+            Self::Daemon(_, why) | Self::Address(_, why) => f.write_str(why),
             Self::System(error) => error.fmt(f),
         }
     }

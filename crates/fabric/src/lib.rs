@@ -10,6 +10,7 @@
 
 mod api;
 pub mod connection;
+pub mod dial;
 mod endpoint;
 mod engine;
 mod error;

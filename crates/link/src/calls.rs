@@ -137,6 +137,8 @@ pub enum Request {
     Meet(EndpointId),
     /// [`Reply::Done`] or [`Reply::Gone`].
     IsAlive(EndpointId),
+    /// [`Reply::Identity`], or [`Reply::Gone`].
+    Identify(EndpointId),
     /// [`Reply::News`].
     News,
     /// [`Reply::Block`].
@@ -188,6 +190,14 @@ pub enum Reply {
     News {
         ended: Vec<EndpointId>,
         direct: bool,
+    },
+    /// Whether the asker may ask anything of that endpoint, and whether that may READ from the asker.
+    Identity {
+        user: u32,
+        process: u32,
+        tenant: String,
+        is_reachable: bool,
+        may_read: bool,
     },
     Block(u32),
     Ticket(Ticket),

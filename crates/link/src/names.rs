@@ -24,6 +24,10 @@ pub enum Space {
     XrcDomain,
     /// A connection manager's port. Its number holds the port space and the port.
     Port,
+    /// A bound queue pair's port. Its number holds the host's LID and the port.
+    Dial,
+    /// A part of a published region's listing. Its number is a hash of the host's LID and the name.
+    Region,
 }
 
 /// A name. Those of one space and number are found together.

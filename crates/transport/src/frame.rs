@@ -23,6 +23,24 @@ pub const UNKNOWN_TOTAL: u32 = u32::MAX;
 pub(crate) const WINDOW: u32 = 1 << 23;
 const _: () = assert!(crate::MAX_MESSAGE / Mtu::B256.bytes() <= WINDOW);
 
+/// Set in [`Header::srq`] when that is a connection's [token](crate::Terms::token).
+pub const TOKEN: u32 = 1 << 31;
+/// The [`Header::detail`] of a SEND that is only offered. The peer is to READ it with [`offer_key`].
+pub const OFFER: u8 = 0xfe;
+/// The [`Header::detail`] of a NAK that ends a connection with a token.
+pub const HANG_UP: u8 = 0xff;
+
+/// The key to the message that is on offer at a sequence number. No region has such a key.
+pub const fn offer_key(psn: u32) -> u32 {
+    !MASK_24 | psn
+}
+
+/// Whether it is an [`offer_key`].
+#[inline]
+pub const fn is_offer_key(key: u32) -> bool {
+    key >= offer_key(0)
+}
+
 /// How far `psn` is ahead of `base`; negative if it is behind.
 #[inline]
 pub(crate) fn distance(psn: u32, base: u32) -> i32 {
@@ -162,7 +180,7 @@ pub struct Header {
     pub key: u32,
     /// The whole message's length. In an answer, how many messages the responder has carried out.
     pub total: u32,
-    /// An XRC request's shared receive queue.
+    /// An XRC request's shared receive queue, or a [`TOKEN`].
     pub srq: u32,
     /// The remote address of the message's first byte.
     pub addr: u64,

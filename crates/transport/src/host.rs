@@ -7,7 +7,7 @@ use cordage_ring::{Bytes, Space};
 use crate::address::Gid;
 use crate::attributes::{Attributes, Mtu};
 use crate::completion::{Completion, Event};
-use crate::frame::Header;
+use crate::frame::{Header, TOKEN};
 use crate::receive_queue::Receive;
 use crate::request::{Access, Bind, Remote, Sge};
 
@@ -62,7 +62,8 @@ pub struct Destination {
 impl From<&Header> for Destination {
     #[inline]
     fn from(header: &Header) -> Self {
-        Self { lid: header.lid, qp: header.qp, srq: header.srq }
+        let srq = if header.srq < TOKEN { header.srq } else { 0 };
+        Self { lid: header.lid, qp: header.qp, srq }
     }
 }
 

@@ -25,7 +25,7 @@ pub use attributes::{Attributes, Capacity, Mask, Mtu, Refusal, Service, State};
 pub use completion::{Completion, CompletionFlags, Event, Opcode, Status};
 pub use cordage_ring::{Guard, Lock};
 pub use host::{Atomic, Counter, Delivery, Denied, Destination, Host, Memory, Sent, Transfer};
-pub use queue_pair::{Config, Owed, QueuePair};
+pub use queue_pair::{Config, Owed, QueuePair, Terms};
 pub use receive_queue::{Receive, ReceiveQueue};
 pub use request::{Access, Bind, Operation, Payload, Remote, SendFlags, SendRequest, Sge, Target};
 pub use slots::Slots;

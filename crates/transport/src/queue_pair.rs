@@ -6,13 +6,13 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use cordage_ring::{Bytes, Lock};
+use cordage_ring::{Bytes, Lock, Space};
 
 use crate::attributes::{Attributes, Capacity, Mask, Refusal, Service, State};
 use crate::completion::Event;
 use crate::frame::{self, Flags, Header, Op};
-use crate::host::{Counter, Host};
-use crate::request::{SendRequest, Sge};
+use crate::host::{Counter, Denied, Host};
+use crate::request::{Remote, SendRequest, Sge};
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::transition;
@@ -36,6 +36,21 @@ pub struct Config {
     pub shared_receives: bool,
 }
 
+/// What the two ends of a connection that was made without a handshake go by.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// What every frame carries in [`Header::srq`]: zero, or a number with [`frame::TOKEN`] set.
+    pub token: u32,
+    /// A longer SEND is only [offered](frame::OFFER). It is at least 256.
+    pub largest_send: u32,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self { token: 0, largest_send: u32::MAX }
+    }
+}
+
 /// Whether [`QueuePair::acknowledge`] has something to send.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owed {
@@ -55,6 +70,7 @@ const NO_PSN: u32 = u32::MAX;
 #[derive(Debug)]
 pub(crate) struct Common {
     pub(crate) config: Config,
+    pub(crate) terms: Terms,
     /// The acknowledgement that may be sent. The responder's release puts it behind its responses.
     pub(crate) ack_due: AtomicU32,
     /// The last one that either machine sent. A stale value only causes a needless frame.
@@ -91,6 +107,7 @@ impl Common {
             lid: to.lid,
             source_qp: self.config.number,
             qp: to.qp,
+            srq: self.terms.token,
             ..Header::default()
         }
     }
@@ -113,8 +130,13 @@ pub struct QueuePair<R> {
 impl<R: Default> QueuePair<R> {
     /// A queue pair in the reset state.
     pub fn new(config: Config) -> Self {
-        let common =
-            Common { config, ack_due: 0.into(), ack_sent: 0.into(), ack_seen: NO_PSN.into() };
+        let common = Common {
+            config,
+            terms: Terms::default(),
+            ack_due: 0.into(),
+            ack_sent: 0.into(),
+            ack_seen: NO_PSN.into(),
+        };
         let (responder, requester) = (Lock::new(Responder::new(&config)), Lock::default());
         Self { common, attributes: Lock::default(), responder, requester }
     }
@@ -123,6 +145,39 @@ impl<R: Default> QueuePair<R> {
     #[inline]
     pub fn config(&self) -> &Config {
         &self.common.config
+    }
+
+    /// Its terms.
+    #[inline]
+    pub fn terms(&self) -> &Terms {
+        &self.common.terms
+    }
+
+    /// Gives a new queue pair its terms.
+    pub fn set_terms(&mut self, terms: Terms) {
+        self.common.terms = terms;
+    }
+
+    /// Carries on with another queue pair behind the same port, which has taken over the connection.
+    pub fn redirect(&self, host: &impl Host<Route = R>, peer_qp: u32) {
+        let running = |old: &Attributes, actual| {
+            let to = Attributes { peer_qp: peer_qp & frame::MASK_24, ..*old };
+            Ok((actual == State::Rts).then_some(to))
+        };
+        // `running` refuses nothing.
+        let _ = self.change(host, running);
+    }
+
+    /// Checks a READ of `len` bytes of a message that is on [offer](frame::OFFER), and fills `into` if
+    /// there is one. Unlike the rest, the host calls it from within the responder.
+    #[cold]
+    pub fn read_offered(
+        &self,
+        host: &impl Host<Route = R>,
+        range: (Remote, usize),
+        into: Option<Space<'_>>,
+    ) -> Result<(), Denied> {
+        self.requester.lock().read_offered(&self.common, host, range, into)
     }
 
     /// Its attributes now.

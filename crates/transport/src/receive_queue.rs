@@ -14,6 +14,13 @@ pub struct Receive {
     pub(crate) domain: u32,
 }
 
+impl Receive {
+    /// What it was posted with.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+}
+
 /// A bounded queue of receives.
 #[derive(Debug, Default)]
 pub struct ReceiveQueue {
@@ -62,6 +69,11 @@ impl ReceiveQueue {
         slot.room = slot.list.set(list).try_into().unwrap_or(u32::MAX);
         (slot.id, slot.domain) = (id, self.domain);
         Ok(())
+    }
+
+    /// The same as [`ReceiveQueue::take`], if the oldest receive holds `len` bytes.
+    pub fn take_if(&mut self, len: u32, into: &mut Receive) -> bool {
+        self.waiting() > 0 && self.slots[0].room >= len && self.take(into)
     }
 
     /// Moves the oldest receive to `into`; false if there is none.

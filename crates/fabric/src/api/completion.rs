@@ -52,13 +52,13 @@ impl CompletionQueueOptions<'_> {
 }
 
 /// A completion queue.
-pub struct CompletionQueue(pub(super) Arc<Queue>);
+pub struct CompletionQueue(pub(crate) Arc<Queue>);
 
 handle!(CompletionQueue, used by "a queue pair or a shared receive queue");
 
-pub(super) struct Queue {
-    pub(super) device: Device,
-    pub(super) completions: Arc<Completions>,
+pub(crate) struct Queue {
+    pub(crate) device: Device,
+    pub(crate) completions: Arc<Completions>,
     _channel: Option<Hold>,
 }
 

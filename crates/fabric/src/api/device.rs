@@ -84,12 +84,12 @@ impl Device {
         })))
     }
 
-    pub(super) fn reporter(&self, tag: u64) -> Reporter<AsyncEvent> {
+    pub(crate) fn reporter(&self, tag: u64) -> Reporter<AsyncEvent> {
         Reporter { queue: Arc::downgrade(&self.events), tag }
     }
 
     /// Checks that an object made from `other` can be used with one made from this.
-    pub(super) fn check_same(&self, other: &Self) -> Result<()> {
+    pub(crate) fn check_same(&self, other: &Self) -> Result<()> {
         self.endpoint.check()?;
         match Arc::ptr_eq(&self.endpoint, &other.endpoint) {
             true => Ok(()),
@@ -98,13 +98,13 @@ impl Device {
     }
 }
 
-pub(super) struct Domain {
-    pub(super) device: Device,
-    pub(super) id: u32,
+pub(crate) struct Domain {
+    pub(crate) device: Device,
+    pub(crate) id: u32,
 }
 
 /// A protection domain: a queue pair can use only the memory that is registered in its own.
-pub struct ProtectionDomain(pub(super) Arc<Domain>);
+pub struct ProtectionDomain(pub(crate) Arc<Domain>);
 
 handle!(ProtectionDomain, used by "a region, a window, a queue pair or a shared receive queue");
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 pub use self::completion::{CompletionChannel, CompletionQueue, CompletionQueueOptions};
 pub use self::device::{Device, ProtectionDomain};
+pub(crate) use self::queue_pair::Recipe;
 pub use self::queue_pair::{QueuePair, QueuePairOptions};
 pub use self::region::{RawRegion, Region, Window, WindowKind};
 pub use self::shared_receive::SharedReceiveQueue;

@@ -1,7 +1,6 @@
 //! Queue pairs.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 
 use cordage_transport::{
     Access, Address, Attributes, Capacity, Config, Gid, MAX_READS, Mask, Refusal, SendRequest,
@@ -9,6 +8,8 @@ use cordage_transport::{
 };
 
 use super::{CompletionQueue, Device, Hold, ProtectionDomain, SharedReceiveQueue, handle};
+use super::{completion, device::Domain, shared_receive};
+use crate::dial::Dormant;
 use crate::engine::{Pair, Queues, Turn};
 use crate::error::{Error, Result};
 use crate::limits::{MAX_INLINE, MAX_PIECES, MAX_REQUESTS};
@@ -53,16 +54,63 @@ impl<'a> QueuePairOptions<'a> {
 /// A queue pair. Dropping it discards its requests and its unpolled completions, and nothing touches
 /// their buffers afterwards.
 pub struct QueuePair {
-    pub(super) pair: Arc<Pair>,
-    pub(super) device: Device,
-    pub(super) _holds: Vec<Hold>,
+    /// One that was connected to a port has none until it is first used.
+    pair: OnceLock<Arc<Pair>>,
+    dormant: Option<Box<Dormant>>,
+    pub(crate) device: Device,
+    _holds: Box<[Hold]>,
 }
 
 handle!(QueuePair);
 
+/// Options that have been checked, and what they name.
+pub(crate) struct Recipe {
+    domain: Arc<Domain>,
+    sends: Arc<completion::Queue>,
+    receives: Arc<completion::Queue>,
+    shared: Option<Arc<shared_receive::Queue>>,
+    capacity: Capacity,
+    service: Service,
+    signal_all: bool,
+    pub(crate) tag: u64,
+}
+
+impl Recipe {
+    pub(crate) fn config(&self) -> Config {
+        Config {
+            service: self.service,
+            number: 0,
+            lid: self.domain.device.port().lid,
+            domain: self.domain.id,
+            capacity: self.capacity,
+            signal_all: self.signal_all,
+            shared_receives: self.shared.is_some(),
+        }
+    }
+
+    pub(crate) fn queues(&self) -> Queues {
+        Queues {
+            sends: Some(self.sends.completions.clone()),
+            receives: Some(self.receives.completions.clone()),
+            shared: self.shared.as_ref().map(|shared| shared.receives.clone()),
+            xrc_domain: 0,
+        }
+    }
+}
+
 impl ProtectionDomain {
     /// Makes a queue pair in the reset state.
     pub fn queue_pair(&self, options: &QueuePairOptions<'_>) -> Result<QueuePair> {
+        let (device, recipe) = (self.device(), self.recipe(options)?);
+        let events = device.reporter(recipe.tag);
+        let pair = Pair::create(&device.endpoint, recipe.config(), recipe.queues(), events)?;
+        let mut holds: Vec<Hold> = vec![recipe.domain, recipe.sends, recipe.receives];
+        holds.extend(recipe.shared.map(|shared| shared as Hold));
+        Ok(QueuePair::of(pair, device.clone(), holds))
+    }
+
+    #[inline]
+    pub(crate) fn recipe(&self, options: &QueuePairOptions<'_>) -> Result<Recipe> {
         let QueuePairOptions { service, sends, receives, shared, mut capacity, signal_all, tag } =
             *options;
         let (device, shared) = (self.device(), shared.map(|shared| &shared.0));
@@ -86,62 +134,79 @@ impl ProtectionDomain {
                 "a queue has at most 32,768 requests, of 32 pieces or 1,024 inline bytes",
             ));
         }
-        let (domain, shared_receives) = (self.0.id, shared.is_some());
-        let config = Config {
-            service,
-            number: 0,
-            lid: device.port().lid,
-            domain,
+        Ok(Recipe {
+            domain: self.0.clone(),
+            sends: sends.0.clone(),
+            receives: receives.0.clone(),
+            shared: shared.cloned(),
             capacity,
+            service,
             signal_all,
-            shared_receives,
-        };
-        let queues = Queues {
-            sends: Some(sends.0.completions.clone()),
-            receives: Some(receives.0.completions.clone()),
-            shared: shared.map(|shared| shared.receives.clone()),
-            xrc_domain: 0,
-        };
-        let mut holds: Vec<Hold> = vec![self.0.clone(), sends.0.clone(), receives.0.clone()];
-        holds.extend(shared.map(|shared| shared.clone() as Hold));
-        let pair = Pair::create(&device.endpoint, config, queues, device.reporter(tag))?;
-        Ok(QueuePair { pair, device: device.clone(), _holds: holds })
+            tag,
+        })
     }
 }
 
 impl QueuePair {
+    pub(crate) fn of(pair: Arc<Pair>, device: Device, holds: Vec<Hold>) -> Self {
+        Self { pair: pair.into(), dormant: None, device, _holds: holds.into() }
+    }
+
+    #[inline]
+    pub(crate) fn dormant(device: Device, dormant: Box<Dormant>) -> Self {
+        Self { pair: OnceLock::new(), dormant: Some(dormant), device, _holds: Box::default() }
+    }
+
+    /// The caller has [checked](crate::endpoint::Endpoint::check) the endpoint.
+    #[inline(always)]
+    fn pair(&self) -> Result<&Arc<Pair>> {
+        match (self.pair.get(), &self.dormant) {
+            (Some(pair), _) => Ok(pair),
+            (None, dormant) => {
+                dormant.as_ref().expect("it is one or the other").wake(&self.device, &self.pair)
+            }
+        }
+    }
+
+    fn config(&self) -> Config {
+        match &self.dormant {
+            Some(dormant) => Config { number: dormant.number, ..dormant.recipe.config() },
+            None => *self.pair.get().expect("it is one or the other").machine.config(),
+        }
+    }
+
     /// Its number.
     pub fn number(&self) -> u32 {
-        self.pair.number()
+        self.config().number
     }
 
     /// The sizes of its queues.
     pub fn capacity(&self) -> Capacity {
-        self.pair.machine.config().capacity
+        self.config().capacity
     }
 
     /// Its attributes now.
     pub fn query(&self) -> Result<Attributes> {
         let endpoint = &self.device.endpoint;
         endpoint.check()?;
-        if self.pair.service() == Service::XrcReceive {
+        if self.config().service == Service::XrcReceive {
             let target = endpoint.xrc_target(self.number());
             return Ok(target
                 .ok_or(Error::invalid("the target's own process has ended it"))?
                 .machine
                 .query());
         }
-        Ok(self.pair.machine.query())
+        Ok(self.pair()?.machine.query())
     }
 
     /// Sets the attributes that `mask` selects, all or none.
     pub fn modify(&self, attributes: &Attributes, mask: Mask) -> Result<()> {
         let endpoint = &self.device.endpoint;
         endpoint.check()?;
-        if self.pair.is_stand_in(endpoint) {
+        if self.pair()?.is_stand_in(endpoint) {
             return Err(Refusal::Unsupported("modifying another process's XRC target").into());
         }
-        self.pair.modify(endpoint, attributes, mask)
+        self.pair()?.modify(endpoint, attributes, mask)
     }
 
     /// Takes a new connected queue pair to the ready-to-send state, with every remote right, sequence
@@ -152,7 +217,8 @@ impl QueuePair {
             (1, Access::REMOTE, Address::to(lid), peer_qp);
         (to.max_reads, to.max_peer_reads) = (MAX_READS, MAX_READS);
         (to.timeout, to.retries, to.rnr_retries, to.rnr_timer) = (14, 7, 7, 7);
-        let reliable = |mask| if self.pair.service().is_reliable() { mask } else { Mask::empty() };
+        let reliable =
+            |mask| if self.config().service.is_reliable() { mask } else { Mask::empty() };
         let path = Mask::ADDRESS | Mask::MTU | Mask::PEER_QP | Mask::RECEIVE_PSN;
         let retries = Mask::TIMEOUT | Mask::RETRIES | Mask::RNR_RETRIES | Mask::MAX_READS;
         self.start(
@@ -189,7 +255,8 @@ impl QueuePair {
     pub fn post_send(&self, request: &SendRequest<'_>) -> Result<()> {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
-        let posted = self.pair.machine.post_send(&Turn::new(endpoint, &self.pair), request);
+        let pair = self.pair()?;
+        let posted = pair.machine.post_send(&Turn::new(endpoint, pair), request);
         endpoint.send_backlog();
         Ok(posted?)
     }
@@ -200,7 +267,8 @@ impl QueuePair {
     pub fn post_send_more(&self, request: &SendRequest<'_>) -> Result<()> {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
-        let posted = self.pair.machine.post_send(&Turn::batched(endpoint, &self.pair), request);
+        let pair = self.pair()?;
+        let posted = pair.machine.post_send(&Turn::batched(endpoint, pair), request);
         if posted.is_err() {
             endpoint.flush_batches();
         }
@@ -223,7 +291,8 @@ impl QueuePair {
     ) -> Result<()> {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
-        let posted = self.pair.machine.post_batch(&Turn::batched(endpoint, &self.pair), requests);
+        let pair = self.pair()?;
+        let posted = pair.machine.post_batch(&Turn::batched(endpoint, pair), requests);
         endpoint.send_all();
         Ok(posted?)
     }
@@ -233,34 +302,38 @@ impl QueuePair {
     pub fn post_receive(&self, id: u64, list: &[Sge]) -> Result<()> {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
-        Ok(self.pair.machine.post_receive(&Turn::new(endpoint, &self.pair), id, list)?)
+        let pair = self.pair()?;
+        Ok(pair.machine.post_receive(&Turn::new(endpoint, pair), id, list)?)
     }
 
     /// Has a datagram queue pair receive what is sent to a multicast group. Joining twice is joining once.
     pub fn join(&self, group: Gid) -> Result<()> {
         self.device.endpoint.check()?;
-        self.device.endpoint.join_group(&self.pair, group)
+        self.device.endpoint.join_group(self.pair()?, group)
     }
 
     /// The reverse of [`QueuePair::join`].
     pub fn leave(&self, group: Gid) -> Result<()> {
         self.device.endpoint.check()?;
-        let left = self.device.endpoint.leave(&self.pair, |gid| gid == group);
+        let left = self.device.endpoint.leave(self.pair()?, |gid| gid == group);
         if left { Ok(()) } else { Err(Error::invalid("the queue pair is not in that group")) }
     }
 
     /// Whether it is in a multicast group. Dropping it leaves them all.
     pub fn is_in_use(&self) -> bool {
-        !self.device.is_inherited() && self.device.endpoint.is_in_group(&self.pair)
+        let pair = self.pair.get().filter(|_| !self.device.is_inherited());
+        pair.is_some_and(|pair| self.device.endpoint.is_in_group(pair))
     }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
         let endpoint = &self.device.endpoint;
-        let mine = endpoint.check().is_ok() && !self.pair.is_stand_in(endpoint);
-        if mine && self.pair.handles.fetch_sub(1, Ordering::AcqRel) == 1 {
-            self.pair.destroy(endpoint);
+        match (self.pair.get(), &self.dormant) {
+            _ if endpoint.check().is_err() => {}
+            (Some(pair), _) if !pair.is_stand_in(endpoint) => pair.release(endpoint),
+            (None, Some(dormant)) => endpoint.release_number(dormant.index as usize),
+            _ => {}
         }
     }
 }

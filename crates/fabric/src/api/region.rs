@@ -17,7 +17,7 @@ use crate::memory::keys::Grant;
 
 /// Registered memory that somebody else owns. Dropping it waits for any copy that is under way.
 pub struct RawRegion {
-    domain: Arc<Domain>,
+    pub(crate) domain: Arc<Domain>,
     key: u32,
     /// What it counts for against the tenant's quota.
     charged: u64,
@@ -182,7 +182,7 @@ impl Drop for RawRegion {
 /// Registered memory of its own. Peers may change it at any time, so it is copied and never lent.
 pub struct Region {
     // Dropped first, so that the key is gone before the memory is.
-    raw: RawRegion,
+    pub(crate) raw: RawRegion,
     memory: Vec<AtomicU8>,
     range: Range<usize>,
     start: u64,

@@ -10,13 +10,13 @@ use crate::error::{Error, Result};
 use crate::limits::{MAX_PIECES, MAX_REQUESTS};
 
 /// Receives that several queue pairs draw on.
-pub struct SharedReceiveQueue(pub(super) Arc<Queue>);
+pub struct SharedReceiveQueue(pub(crate) Arc<Queue>);
 
 handle!(SharedReceiveQueue, used by "a queue pair");
 
-pub(super) struct Queue {
-    pub(super) device: Device,
-    pub(super) receives: Arc<SharedReceives>,
+pub(crate) struct Queue {
+    pub(crate) device: Device,
+    pub(crate) receives: Arc<SharedReceives>,
     /// For XRC, its number and the index that stands for it.
     number: Option<(u32, usize)>,
     _holds: Vec<Hold>,

@@ -111,7 +111,7 @@ impl XrcDomain {
     }
 
     fn handle(&self, pair: Arc<Pair>) -> QueuePair {
-        QueuePair { pair, device: self.0.device.clone(), _holds: vec![self.0.clone()] }
+        QueuePair::of(pair, self.0.device.clone(), vec![self.0.clone()])
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) use self::receive::Pace;
 pub(crate) use self::timers::Task;
 use self::watched::{Source, Watched};
 use self::{managed::Gates, peers::Peers, receive::Readers, timers::Timers};
-use crate::engine::{AsyncEvent, multicast::Groups, xrc::Xrc};
+use crate::engine::{AsyncEvent, dial::Dials, multicast::Groups, xrc::Xrc};
 use crate::error::{Error, Result};
 use crate::event_queue::EventQueue;
 use crate::home::{Fabric, Joined};
@@ -57,6 +57,7 @@ pub(crate) struct Endpoint {
     pub(crate) numbers: Numbers,
     pub(crate) groups: Groups,
     pub(crate) xrc: Xrc,
+    pub(crate) dials: Dials,
     pub(crate) manager: OnceLock<Arc<dyn Manager>>,
     /// What a peer reads to check that it has the right process; `None` if shortcuts are off.
     pub(crate) cookie: Option<Box<u64>>,
@@ -121,6 +122,7 @@ impl Attachment {
             numbers: Numbers::new(),
             groups: Groups::default(),
             xrc: Xrc::default(),
+            dials: Dials::default(),
             manager: OnceLock::new(),
             cookie: options.shortcuts.then(|| Box::new(u64::from_ne_bytes(cookie))),
             last_domain: 0.into(),

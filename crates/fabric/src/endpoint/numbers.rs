@@ -50,6 +50,14 @@ impl Numbers {
 impl Endpoint {
     /// An unused number, and the index of its record.
     pub(crate) fn new_number(&self) -> Result<(u32, usize)> {
+        let (number, index) = self.reserve_number()?;
+        self.prepare_record(index).inspect_err(|_| self.release_number(index))?;
+        Ok((number, index))
+    }
+
+    /// The same, but the record has no memory until it is [prepared](Endpoint::prepare_record).
+    #[inline]
+    pub(crate) fn reserve_number(&self) -> Result<(u32, usize)> {
         self.charge(Quota::QueuePairs, 1)?;
         self.allocate_number().inspect_err(|_| self.refund(Quota::QueuePairs, 1))
     }
@@ -63,7 +71,11 @@ impl Endpoint {
     fn allocate_number(&self) -> Result<(u32, usize)> {
         let mut allocator = self.numbers.allocator.lock();
         let index = if allocator.free.len() < RESTING && allocator.used < MAX_QUEUE_PAIRS as usize {
-            self.prepare_record(allocator.used)?;
+            if allocator.used.is_multiple_of(BLOCK as usize) {
+                let block = self.fabric.claim_block(self.id)?;
+                let place = &self.inbox.head.blocks[allocator.used / BLOCK as usize];
+                place.store(block, Ordering::Release);
+            }
             allocator.used += 1;
             allocator.used - 1
         } else {
@@ -73,20 +85,15 @@ impl Endpoint {
         Ok((block.wrapping_mul(BLOCK) + index as u32 % BLOCK, index))
     }
 
-    fn prepare_record(&self, index: usize) -> Result<()> {
-        let head = &self.inbox.head;
-        if index.is_multiple_of(RECORD_BATCH) {
-            self.fabric.reserve(
-                self.id,
-                &self.inbox,
-                &self.inbox.records[index..][..RECORD_BATCH],
-            )?;
+    /// Gives memory to the records up to this one.
+    pub(crate) fn prepare_record(&self, index: usize) -> Result<()> {
+        let count = &self.inbox.head.record_count;
+        let ready = (count.load(Ordering::Acquire) as usize).next_multiple_of(RECORD_BATCH);
+        if index >= ready {
+            let records = &self.inbox.records[ready..(index + 1).next_multiple_of(RECORD_BATCH)];
+            self.fabric.reserve(self.id, &self.inbox, records)?;
         }
-        if index.is_multiple_of(BLOCK as usize) {
-            let block = self.fabric.claim_block(self.id)?;
-            head.blocks[index / BLOCK as usize].store(block, Ordering::Release);
-        }
-        head.record_count.store(index as u32 + 1, Ordering::Release);
+        count.fetch_max(index as u32 + 1, Ordering::AcqRel);
         Ok(())
     }
 

@@ -12,6 +12,8 @@ use cordage_ring::{Segment, Watch};
 use cordage_transport::Lock;
 use rustix::process::Pid;
 
+use crate::dial::Acquaintance;
+
 /// A lane is busy when this many frames, each 256 bytes counting as one, pass within [`BUSY_WITHIN`].
 const BUSY: usize = 64;
 const BUSY_WITHIN: Duration = Duration::from_secs(1);
@@ -86,6 +88,7 @@ pub(crate) struct Peer {
     pub(crate) passive_until: AtomicU64,
     /// Its inbox, if it is no neighbour but has shared that for its XRC targets.
     pub(crate) shared_inbox: OnceLock<Arc<Segment<Inbox>>>,
+    pub(crate) acquaintance: Lock<Option<Acquaintance>>,
 }
 
 impl Peer {
@@ -110,6 +113,7 @@ impl Peer {
             process: OnceLock::new(),
             passive_until: 0.into(),
             shared_inbox: OnceLock::new(),
+            acquaintance: Lock::default(),
         }
     }
 

@@ -170,7 +170,7 @@ impl Endpoint {
             self.fabric.remove(peer.id);
         }
         let ended: Vec<_> = self.inbox.senders().filter(|(_, id)| !self.is_alive(*id)).collect();
-        for (lane, id) in ended {
+        for &(lane, id) in &ended {
             self.close_lane(lane, id);
             self.fabric.remove(id);
         }
@@ -192,6 +192,8 @@ impl Endpoint {
                 manager.peer_died(self, peer.id);
             }
         }
+        let all = dead.iter().map(|peer| peer.id).chain(ended.into_iter().map(|(_, id)| id));
+        self.end_calls_with(&all.collect::<Vec<_>>());
         self.hasten_timers(clock::now());
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use cordage_ring::Bytes;
-use cordage_transport::frame::{BASE_PAYLOAD, Flags, Header, MULTICAST_QP, Op};
+use cordage_transport::frame::{BASE_PAYLOAD, Flags, Header, MULTICAST_QP, OFFER, Op, TOKEN};
 use cordage_transport::{Counter, Host, Lock, Owed, Service};
 
 use super::slip::Slip;
@@ -104,12 +104,13 @@ impl Recipient {
         payload: Bytes<'_>,
     ) {
         let same = |pair: &Arc<Pair>| pair.number() == header.qp && !pair.is_destroyed();
-        if !self.pair.as_ref().is_some_and(same) || header.service() == Service::XrcSend as u8 {
+        let special = header.service() == Service::XrcSend as u8 || header.detail >= OFFER;
+        if special || !self.pair.as_ref().is_some_and(same) {
             self.acknowledge(endpoint);
             if header.qp == MULTICAST_QP {
                 return endpoint.deliver_to_group(header, payload);
             }
-            self.pair = endpoint.recipient(header);
+            self.pair = endpoint.recipient(source, header);
         }
         let Some(pair) = &self.pair else { return };
         let turn = Turn::new(endpoint, pair);
@@ -123,10 +124,11 @@ impl Recipient {
 
 impl Endpoint {
     #[inline(never)]
-    fn recipient(&self, header: &Header) -> Option<Arc<Pair>> {
+    fn recipient(&self, source: EndpointId, header: &Header) -> Option<Arc<Pair>> {
         match header.service() == Service::XrcSend as u8 {
             true => self.xrc_target(header.qp),
-            false => self.pair(header.qp),
+            false if header.srq >= TOKEN => self.dialled(source, header),
+            false => self.pair(header.qp).filter(|pair| pair.machine.terms().token == 0),
         }
     }
 

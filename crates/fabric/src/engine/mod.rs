@@ -1,6 +1,7 @@
 //! The queues behind the public handles, and what joins the transport to links, keys and queues.
 
 pub(crate) mod completions;
+pub(crate) mod dial;
 pub(crate) mod multicast;
 mod pair;
 mod route;

@@ -7,11 +7,12 @@ use cordage_ring::Segment;
 use cordage_transport::{Attributes, Config, Mask, QueuePair, Service, State};
 
 use super::completions::Completions;
+use super::dial::Dial;
 use super::route::Route;
 use super::shared_receives::SharedReceives;
 use super::{AsyncEvent, Reporter, Turn};
 use crate::endpoint::Endpoint;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use cordage_link::EndpointId;
 use cordage_link::inbox::{Inbox, Record};
 
@@ -45,6 +46,8 @@ pub(crate) struct Pair {
     /// Its public handles. Only an XRC target has several.
     pub(crate) handles: AtomicU32,
     destroyed: AtomicBool,
+    /// What it has if a port is at either end.
+    pub(super) dial: Option<Box<Dial>>,
 }
 
 impl Pair {
@@ -69,6 +72,7 @@ impl Pair {
             due: 0.into(),
             handles: 1.into(),
             destroyed: false.into(),
+            dial: None,
         }
     }
 
@@ -80,19 +84,21 @@ impl Pair {
         events: Reporter<AsyncEvent>,
     ) -> Result<Arc<Self>> {
         let (number, index) = endpoint.new_number()?;
-        let pair = Arc::new(Self::new(
-            Config { number, ..config },
-            queues,
-            events,
-            (endpoint.inbox.clone(), index),
-        ));
+        let place = (endpoint.inbox.clone(), index);
+        Ok(Self::new(Config { number, ..config }, queues, events, place).install(endpoint))
+    }
+
+    /// Fills in its record, and lets frames find it.
+    pub(super) fn install(self, endpoint: &Endpoint) -> Arc<Self> {
+        let (config, index) = (*self.machine.config(), self.index);
+        let pair = Arc::new(self);
         let record = pair.record();
         record.domain.store(config.domain, Ordering::Relaxed);
         record.xrc_domain.store(pair.queues.xrc_domain, Ordering::Relaxed);
         record.show(config.service, &Attributes::default());
-        record.number.store(number, Ordering::Release);
+        record.number.store(config.number, Ordering::Release);
         endpoint.numbers.set(index, Some(pair.clone()));
-        Ok(pair)
+        pair
     }
 
     #[inline]
@@ -149,6 +155,11 @@ impl Pair {
         if !(mask.contains(Mask::STATE) && matches!(attributes.state, State::Reset | State::Error))
         {
             endpoint.check_usable()?;
+        }
+        if self.dial.is_some() && mask.contains(Mask::STATE) && attributes.state == State::Reset {
+            return Err(Error::invalid(
+                "a queue pair that was connected to a port cannot be reset",
+            ));
         }
         if mask.contains(Mask::PEER_QP)
             && endpoint.fabric.directory.is_local(attributes.address.lid)

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cordage_ring::{Bytes, Space};
-use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP};
+use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP, is_offer_key};
 use cordage_transport::{
     Access, Atomic, Attributes, Bind, Completion, Counter, Delivery, Denied, Destination, Event,
     Gid, Host, Memory, Receive, Remote, Sent, Service, State, Transfer,
@@ -156,11 +156,17 @@ impl<'a> Turn<'a> {
 impl Memory for Turn<'_> {
     #[inline(always)]
     fn check(&self, domain: u32, at: Remote, len: u32, need: Access) -> Result<(), Denied> {
+        if need == Access::REMOTE_READ && is_offer_key(at.key) {
+            return self.pair.machine.read_offered(self, (at, len as usize), None);
+        }
         self.with_memory(domain, at, len as usize, need, |_| Ok(()))
     }
 
     #[inline(always)]
     fn read(&self, domain: u32, at: Remote, need: Access, into: Space<'_>) -> Result<(), Denied> {
+        if need == Access::REMOTE_READ && is_offer_key(at.key) {
+            return self.pair.machine.read_offered(self, (at, into.len()), Some(into));
+        }
         // SAFETY: a standing key grants the source, and the space is ours to write.
         let copy = |from: *mut u8| unsafe {
             guarded::copy_or_stream(into.as_ptr(), from, into.len(), into.is_streaming())
@@ -277,6 +283,9 @@ impl Host for Turn<'_> {
     fn take_shared(&self, srq: u32, into: &mut Receive) -> bool {
         match &self.pair.queues.shared {
             Some(shared) => shared.take(into),
+            None if self.pair.dial.is_some() => {
+                self.pair.answering().is_some_and(|answering| answering.take(into))
+            }
             None => self
                 .endpoint
                 .xrc

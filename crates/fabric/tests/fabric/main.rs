@@ -1,6 +1,7 @@
 //! The Rust API, between endpoints of one process. What needs separate processes is tested end to end.
 
 mod connection;
+mod dial;
 mod directory;
 mod links;
 mod memory;

@@ -4,6 +4,7 @@
 //! `acked <= next <= sent <= assigned`.
 
 mod acknowledge;
+mod offer;
 mod plain;
 mod post;
 mod stopwatch;

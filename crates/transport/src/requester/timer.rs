@@ -74,6 +74,8 @@ impl Timer {
     #[inline]
     pub(super) fn note_progress(&mut self) {
         (self.retries, self.rnr_retries, self.progress, self.recovering) = (0, 0, true, false);
+        // What was refused has been taken after all, as an offer is.
+        self.not_ready = false;
     }
 
     #[inline]

@@ -44,7 +44,7 @@ impl Work {
         };
         let to = self.destination(peer);
         let header = qp.header(op, Peer { lid: to.lid, qp: to.qp });
-        let (key, addr, total, srq) = (at.key, at.addr, self.len, to.srq);
+        let (key, addr, total, srq) = (at.key, at.addr, self.len, to.srq | header.srq);
         (Header { flags, immediate, key, addr, total, srq, ..header }, operands)
     }
 
@@ -102,7 +102,7 @@ impl<R: Default> Requester<R> {
     fn start(&mut self, qp: &Common, host: &impl Host<Route = R>) -> bool {
         let (work, domain) = (&mut self.queue[self.cursor], qp.config.domain);
         let reads = matches!(work.opcode, Opcode::Read | Opcode::CompareSwap | Opcode::FetchAdd);
-        let mut packets = self.mtu.packets(work.len);
+        let mut packets = if work.is_offer(qp) { 1 } else { self.mtu.packets(work.len) };
         let outstanding = self.assigned - self.acked;
         if self.state == State::Sqd
             || self.reads > 0 && work.flags.contains(SendFlags::FENCE)
@@ -163,6 +163,10 @@ impl<R: Default> Requester<R> {
         let offset = (self.next - work.first) as u32 * self.mtu.bytes();
         let (mut header, operands) = work.header(qp, self.peer);
         (header.psn, header.detail) = (self.next as u32 & MASK_24, self.mtu as u8);
+
+        if work.is_offer(qp) {
+            return self.send_offer(host, header);
+        }
 
         let mut len = work.len - offset;
         let mut end = work.end;

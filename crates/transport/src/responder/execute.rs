@@ -9,7 +9,7 @@ use super::{Fault, Responder};
 use crate::address::GRH_LEN;
 use crate::attributes::{Mtu, Service};
 use crate::completion::{Completion, CompletionFlags, Opcode, Status};
-use crate::frame::{Flags, Header, MASK_24, Op, UNKNOWN_TOTAL};
+use crate::frame::{Flags, Header, MASK_24, Op, UNKNOWN_TOTAL, is_offer_key};
 use crate::host::{Atomic, Counter, Host};
 use crate::queue_pair::Common;
 use crate::request::{Access, Remote};
@@ -307,7 +307,10 @@ impl<R: Default> Responder<R> {
             }
             return Ok(1);
         }
-        host.count(Counter::BytesReturned, header.total.into());
+        // An offered message counts once, when its SEND completes.
+        if !is_offer_key(header.key) {
+            host.count(Counter::BytesReturned, header.total.into());
+        }
         if let Source::Word(old) = source {
             self.remember_atomic(old);
         }
