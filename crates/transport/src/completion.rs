@@ -12,6 +12,8 @@ pub enum Status {
     Success = 0,
     /// The message is too long for the receive buffer, for a datagram, or for the device.
     LocalLength = 1,
+    /// The queue pair is inconsistent. Only a fault rule causes it.
+    LocalOperation = 2,
     /// A local key, range or right is wrong, or the memory is no longer mapped.
     LocalProtection = 4,
     /// The queue pair was in the error state.
@@ -32,6 +34,14 @@ pub enum Status {
     RetryExceeded = 12,
     /// The peer posted no receive in time.
     RnrRetryExceeded = 13,
+    /// The peer abandoned the operation. Only a fault rule causes it, or those below.
+    RemoteAbort = 16,
+    /// The device has failed.
+    Fatal = 19,
+    /// A response did not come in time.
+    ResponseTimeout = 20,
+    /// Any other error.
+    General = 21,
 }
 
 /// The kind of request that completed.

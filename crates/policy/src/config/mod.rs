@@ -2,7 +2,6 @@
 
 mod parse;
 mod render;
-mod units;
 mod value;
 
 use std::path::PathBuf;
@@ -10,6 +9,7 @@ use std::path::PathBuf;
 use serde::{Serialize, Serializer};
 
 use crate::tables::allow;
+use cordage_units as units;
 pub(crate) use units::MIN_RATE;
 pub use value::ConfigError;
 pub(crate) use value::quote;

@@ -1,7 +1,11 @@
-//! Rates, sizes and counts, as people write them. An error is the end of a sentence about the text.
+//! Rates, sizes, counts and times, as people write them. An error is the end of a sentence about the
+//! text.
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
 
 /// The slowest rate, in bits a second. A slower one's cost would not fit the tables.
-pub(crate) const MIN_RATE: u64 = 1_000;
+pub const MIN_RATE: u64 = 1_000;
 /// The fastest rate. Beyond it, the tables' rounding shows in small frames.
 const MAX_RATE: u64 = 1_000_000_000_000;
 const MAX_COUNT: u64 = 1_000_000_000;
@@ -58,7 +62,7 @@ fn within(value: f64, least: u64, most: u64, show: fn(u64) -> String) -> Result<
 }
 
 /// Bits a second.
-pub(super) fn rate(text: &str) -> Result<u64, String> {
+pub fn rate(text: &str) -> Result<u64, String> {
     let Quantity { digits, value, prefix, capital, unit: whole } = split(text, "2 Gbit/s")?;
     let (unit, timed) = per_second(&whole);
     let bits = match unit.to_ascii_lowercase().as_str() {
@@ -82,7 +86,7 @@ pub(super) fn rate(text: &str) -> Result<u64, String> {
 }
 
 /// Bytes.
-pub(super) fn size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, String> {
     let Quantity { digits, value, prefix, unit, .. } = split(text, "64 KiB")?;
     match unit.to_ascii_lowercase().as_str() {
         "" if prefix.len() == 1 => Err(format!(
@@ -111,13 +115,31 @@ fn messages(text: &str, may_be_timed: bool, example: &str) -> Result<u64, String
 }
 
 /// Messages a second.
-pub(super) fn message_rate(text: &str) -> Result<u64, String> {
+pub fn message_rate(text: &str) -> Result<u64, String> {
     messages(text, true, "100k/s")
 }
 
 /// Messages.
-pub(super) fn message_count(text: &str) -> Result<u64, String> {
+pub fn message_count(text: &str) -> Result<u64, String> {
     messages(text, false, "10k")
+}
+
+/// A time of at most a day.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let Quantity { digits, .. } = split(text, "5 ms")?;
+    let Quantity { value, .. } = split(digits, "5 ms")?;
+    let nanoseconds = match text[digits.len()..].trim().to_lowercase().as_str() {
+        "ns" => 1.0,
+        "us" | "µs" | "μs" | "usec" => 1e3,
+        "ms" | "msec" => 1e6,
+        "s" | "sec" | "second" | "seconds" => 1e9,
+        "m" | "min" | "minute" | "minutes" => 60e9,
+        "h" | "hour" | "hours" => 3600e9,
+        "" if value == 0.0 => 0.0,
+        _ => return Err("needs a unit of time: ns, us, ms, s, min or h".into()),
+    };
+    let hours = |time| format!("{} h", Duration::from_nanos(time).as_secs() / 3600);
+    within(value * nanoseconds, 0, 24 * 3_600_000_000_000, hours).map(Duration::from_nanos)
 }
 
 fn show(value: u64, prefixes: [(&str, u64); 4], unit: &str) -> String {
@@ -125,10 +147,12 @@ fn show(value: u64, prefixes: [(&str, u64); 4], unit: &str) -> String {
     format!("{} {prefix}{unit}", (value as f64 / factor as f64 * 1e3).round() / 1e3)
 }
 
-pub(super) fn show_rate(bits: u64) -> String {
+/// Bits a second, with the largest prefix that fits.
+pub fn show_rate(bits: u64) -> String {
     show(bits, DECIMAL, "bit/s")
 }
 
-pub(super) fn show_size(bytes: u64) -> String {
+/// Bytes, likewise.
+pub fn show_size(bytes: u64) -> String {
     show(bytes, if bytes.is_multiple_of(1000) { DECIMAL } else { BINARY }, "B")
 }
