@@ -1,7 +1,9 @@
 //! The `cordage` command.
 
+mod capture;
 mod daemon;
 mod doctor;
+mod fault;
 mod policy;
 mod run;
 mod status;
@@ -30,6 +32,10 @@ enum Command {
     Status(status::Options),
     /// Watch rates, latency and trouble live, by tenant, process and queue pair
     Top(top::Options),
+    /// Break running programs' devices by rules: add, list or clear them
+    Fault(fault::Options),
+    /// Record running programs' traffic as pcapng, for Wireshark and tshark
+    Capture(capture::Options),
     /// Check what this machine allows, and run a quick self-test
     Doctor(doctor::Options),
     /// Serve a managed fabric, with tenants and a policy
@@ -65,6 +71,8 @@ fn main() -> ExitCode {
         }
         Command::Status(options) => (status::status(options), 1),
         Command::Top(options) => (top::top(options), 1),
+        Command::Fault(options) => (fault::fault(options), 1),
+        Command::Capture(options) => (capture::capture(options), 1),
         Command::Doctor(options) => (doctor::doctor(options), 1),
         Command::Daemon(options) => (daemon::daemon(options), 1),
         Command::Policy(options) => (policy::policy(options), 1),

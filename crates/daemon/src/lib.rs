@@ -5,6 +5,7 @@
 //! client can write is hostile input, and harms at most that client's own links.
 
 mod authority;
+mod boards;
 mod config;
 mod connection;
 mod fabric;

@@ -28,6 +28,8 @@ pub enum Error {
     Daemon(i32, String),
     /// A host, port or name is unknown, taken or out of reach: an error number, and the reason.
     Address(i32, String),
+    /// A fault rule has failed the call, or has killed the device: an error number.
+    Injected(i32),
     /// The system refused a descriptor, a thread or the like.
     System(io::Error),
 }
@@ -42,6 +44,7 @@ impl Error {
             Self::Unmapped => libc::EFAULT,
             Self::Inherited | Self::ForeignOwner(..) => libc::EACCES,
             Self::Version(_) => libc::EPROTO,
+            Self::Injected(errno) => *errno,
             Self::Daemon(errno, _) | Self::Address(errno, _) => *errno,
             Self::Directory(_, error) | Self::System(error) => {
                 error.raw_os_error().unwrap_or(libc::EIO)
@@ -90,6 +93,9 @@ impl fmt::Display for Error {
                  remove it once its programs have ended, or {ELSEWHERE}"
             ),
             Self::Daemon(_, why) | Self::Address(_, why) => f.write_str(why),
+            Self::Injected(errno) => {
+                write!(f, "{}, by a fault rule", io::Error::from_raw_os_error(*errno))
+            }
             Self::System(error) => error.fmt(f),
         }
     }

@@ -15,6 +15,8 @@ mod endpoint;
 mod engine;
 mod error;
 mod event_queue;
+#[doc(hidden)]
+pub mod faults;
 mod home;
 pub mod limits;
 mod management;

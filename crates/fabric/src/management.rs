@@ -22,6 +22,9 @@ pub(crate) trait Manager: Any + Send + Sync {
     /// An endpoint that was sent to or heard from has ended, and all its datagrams have arrived.
     fn peer_died(&self, endpoint: &Endpoint, peer: EndpointId);
 
+    /// A fault rule says that the request which carried this number has waited long enough.
+    fn time_out(&self, endpoint: &Endpoint, request: u32);
+
     /// A time asked for has come, on [`clock::now`](cordage_link::clock::now). Returns the next.
     fn tick(&self, endpoint: &Endpoint, now: Duration) -> Option<Duration>;
 }
@@ -37,6 +40,10 @@ impl Endpoint {
         let Some(peer) = self.reach(to)?.filter(|peer| !peer.has_stopped()) else {
             return Ok(false);
         };
+        if self.faults.is_on() {
+            self.send_datagram_under_rules(&peer, datagram);
+            return Ok(true);
+        }
         self.send_eventually(&peer, tag::MANAGEMENT, datagram);
         // An application that has been polling waits for connection events without arming anything.
         // The relay does the same for what it delivers.

@@ -170,6 +170,9 @@ pub enum Request {
     Reload,
     /// [`Reply::Text`].
     Command(Command, Subject),
+
+    /// For anybody: [`Reply::Board`], about the board of a tenant, or else of the caller's own.
+    Board(Option<String>, crate::board::Call),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -204,4 +207,5 @@ pub enum Reply {
     Held(Backlog),
     Status(Snapshot),
     Text(String),
+    Board(crate::board::Answer),
 }

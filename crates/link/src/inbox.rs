@@ -69,6 +69,7 @@ pub struct Head {
     pub metered: AtomicU32,
     /// Without a daemon, its control group's place in the directory.
     pub cgroup: AtomicU32,
+    pub faults: crate::board::Standing,
     usage: [AtomicU64; 2],
     /// The counts of its queue pairs that no longer exist.
     pub retired: Counts,

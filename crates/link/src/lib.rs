@@ -10,6 +10,7 @@
 )]
 
 pub mod bitmap;
+pub mod board;
 pub mod calls;
 pub mod cgroup;
 pub mod clock;

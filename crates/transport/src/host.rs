@@ -6,10 +6,10 @@ use cordage_ring::{Bytes, Space};
 
 use crate::address::Gid;
 use crate::attributes::{Attributes, Mtu};
-use crate::completion::{Completion, Event};
+use crate::completion::{Completion, Event, Status};
 use crate::frame::{Header, TOKEN};
 use crate::receive_queue::Receive;
-use crate::request::{Access, Bind, Remote, Sge};
+use crate::request::{Access, Bind, Remote, SendRequest, Sge};
 
 /// A key, range or right is wrong, or the memory is not there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -186,6 +186,26 @@ pub trait Host: Memory {
     /// `awaited` is the oldest unacknowledged sequence number, which tells one wait from the next.
     fn is_held(&self, _route: &mut Self::Route, _awaited: u64) -> bool {
         false
+    }
+
+    /// The error with which a request that is being posted is to end, without being carried out. Only
+    /// [`QueuePair::post_batch`](crate::QueuePair::post_batch) is sure to ask.
+    #[inline(always)]
+    fn doom_request(&self, _request: &SendRequest<'_>) -> Option<Status> {
+        None
+    }
+
+    /// Whether a message is to find no receive. Only
+    /// [`QueuePair::receive_other`](crate::QueuePair::receive_other) is sure to ask this, and the next.
+    #[inline(always)]
+    fn withhold_receive(&self, _header: &Header) -> bool {
+        false
+    }
+
+    /// The error with which the receive that a message has taken is to end.
+    #[inline(always)]
+    fn doom_receive(&self, _header: &Header) -> Option<Status> {
+        None
     }
 
     /// Shows the peer the acknowledgement that is due, in case this process never gets to send it.

@@ -355,8 +355,9 @@ impl<R: Default> QueuePair<R> {
         )
     }
 
+    /// [`QueuePair::receive`], without its straight path.
     #[inline(never)]
-    fn receive_other(
+    pub fn receive_other(
         &self,
         host: &impl Host<Route = R>,
         header: &Header,

@@ -52,6 +52,9 @@ pub struct Options {
     #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_DEVICES)))]
     devices: u8,
 
+    #[command(flatten)]
+    faults: crate::fault::Launch,
+
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -74,6 +77,7 @@ pub fn run(options: Options) -> Result<Infallible> {
     command.envs(settings.host.as_ref().map(|host| ("CORDAGE_HOST", host.as_str())));
     let devices = devices(&fabric, settings.clone(), options.devices)?;
     inject(&mut command, &program, arguments, &devices)?;
+    let _keeper = options.faults.prepare(&mut command, &settings)?;
     sigpipe::inherit(&mut command);
     Err(Refusal::from_exec(name, &command.exec()).into())
 }

@@ -45,6 +45,14 @@ impl<P: Clone + Ord> Manager<P> {
         self.agenda.set_timer(connection, Some(deadline));
     }
 
+    /// Stops waiting for the answer to the request that carried this number, as if no retry were left.
+    pub fn time_out(&mut self, now: Duration, request: u32) {
+        let id = ConnectionId(request);
+        if self.connections.get(&id).is_some_and(|it| it.state == State::RequestSent) {
+            self.give_up(now, id);
+        }
+    }
+
     fn give_up(&mut self, now: Duration, id: ConnectionId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         if connection.state == State::DisconnectSent {

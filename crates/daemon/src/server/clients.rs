@@ -50,6 +50,7 @@ pub(super) struct Clients {
     full_listeners: Vec<u32>,
     /// Ended, but still counted, because descriptors in their unread replies are.
     lingering: Vec<Connection>,
+    boards: crate::boards::Boards,
 }
 
 impl Clients {
@@ -163,6 +164,9 @@ impl Server {
             (Request::Status, _) => {
                 let own = self.fabric.governor.tenant_name(&caller.identity);
                 Reply::Status(status::snapshot(&self.fabric, own.as_deref(), is_operator)).into()
+            }
+            (Request::Board(tenant, call), _) => {
+                self.clients.boards.serve(&self.fabric, (caller, is_operator), tenant, call)?
             }
             (Request::IsAlive(id), _) => {
                 if self.fabric.members.contains_key(&id) { Reply::Done } else { Reply::Gone }.into()

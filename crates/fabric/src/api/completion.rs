@@ -109,6 +109,7 @@ impl CompletionQueue {
     pub fn poll_with(&self, max: usize, mut each: impl FnMut(&Completion)) -> Result<usize> {
         let (endpoint, completions) = (&self.0.device.endpoint, &self.0.completions);
         endpoint.check()?;
+        endpoint.enter("ibv_poll_cq", None)?;
         let mut yielded = false;
         loop {
             let mut traffic = completions.len() < max && endpoint.poll();
@@ -141,6 +142,7 @@ impl CompletionQueue {
     /// Those already in the queue are not, so poll after arming.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         self.0.device.endpoint.check()?;
+        self.0.device.endpoint.enter("ibv_req_notify_cq", None)?;
         self.0.completions.arm(if solicited_only { Armed::Solicited } else { Armed::Any });
         self.0.device.endpoint.end_lease();
         Ok(())

@@ -53,7 +53,7 @@ impl Device {
 
     /// Whether it has [failed](AsyncEvent::DeviceFailed). Opening the device anew may then succeed.
     pub fn has_failed(&self) -> bool {
-        self.endpoint.is_orphaned()
+        self.endpoint.is_orphaned() || self.endpoint.faults.is_dead()
     }
 
     /// Its port.

@@ -256,6 +256,9 @@ impl QueuePair {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
         let pair = self.pair()?;
+        if endpoint.faults.is_on() {
+            return endpoint.post_under_rules(pair, std::iter::once(*request));
+        }
         let posted = pair.machine.post_send(&Turn::new(endpoint, pair), request);
         endpoint.send_backlog();
         Ok(posted?)
@@ -268,6 +271,9 @@ impl QueuePair {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
         let pair = self.pair()?;
+        if endpoint.faults.is_on() {
+            return endpoint.post_under_rules(pair, std::iter::once(*request));
+        }
         let posted = pair.machine.post_send(&Turn::batched(endpoint, pair), request);
         if posted.is_err() {
             endpoint.flush_batches();
@@ -292,6 +298,9 @@ impl QueuePair {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
         let pair = self.pair()?;
+        if endpoint.faults.is_on() {
+            return endpoint.post_under_rules(pair, requests);
+        }
         let posted = pair.machine.post_batch(&Turn::batched(endpoint, pair), requests);
         endpoint.send_all();
         Ok(posted?)
@@ -303,6 +312,7 @@ impl QueuePair {
         let endpoint = &**self.device.endpoint;
         endpoint.check()?;
         let pair = self.pair()?;
+        endpoint.enter("ibv_post_recv", Some(pair))?;
         Ok(pair.machine.post_receive(&Turn::new(endpoint, pair), id, list)?)
     }
 

@@ -79,6 +79,7 @@ impl SharedReceiveQueue {
     #[inline]
     pub fn post(&self, id: u64, list: &[Sge]) -> Result<()> {
         self.0.device.endpoint.check()?;
+        self.0.device.endpoint.enter("ibv_post_srq_recv", None)?;
         Ok(self.0.receives.posted.lock().queue.post(id, list)?)
     }
 

@@ -142,6 +142,10 @@ impl Manager for Driver {
         self.with(endpoint, |state, now| state.machine.peer_died(now, &Some(peer)));
     }
 
+    fn time_out(&self, endpoint: &Endpoint, request: u32) {
+        self.with(endpoint, |state, now| state.machine.time_out(now, request));
+    }
+
     fn tick(&self, endpoint: &Endpoint, _: Duration) -> Option<Duration> {
         self.with(endpoint, |state, now| {
             state.look_again(endpoint, now);

@@ -38,6 +38,7 @@ impl Endpoint {
                 libc::EIO,
                 "the daemon has ended, or has cut this process off".into(),
             )),
+            false if self.faults.is_dead() => Err(Error::Injected(libc::EIO)),
             false => Ok(()),
         }
     }

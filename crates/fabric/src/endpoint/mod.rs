@@ -57,6 +57,7 @@ pub(crate) struct Endpoint {
     pub(crate) numbers: Numbers,
     pub(crate) groups: Groups,
     pub(crate) xrc: Xrc,
+    pub(crate) faults: crate::faults::Faults,
     pub(crate) dials: Dials,
     pub(crate) manager: OnceLock<Arc<dyn Manager>>,
     /// What a peer reads to check that it has the right process; `None` if shortcuts are off.
@@ -122,6 +123,7 @@ impl Attachment {
             numbers: Numbers::new(),
             groups: Groups::default(),
             xrc: Xrc::default(),
+            faults: Default::default(),
             dials: Dials::default(),
             manager: OnceLock::new(),
             cookie: options.shortcuts.then(|| Box::new(u64::from_ne_bytes(cookie))),
@@ -152,6 +154,7 @@ impl Attachment {
         attachment.introduce();
         attachment.thread = Some(thread::spawn(attachment.endpoint.clone())?);
         attachment.inbox.seal();
+        attachment.start_faults()?;
         Ok(attachment)
     }
 }
@@ -171,6 +174,7 @@ impl Drop for Attachment {
             // The thread is the parent's. Its reference keeps the endpoint from ever being dropped here.
             return std::mem::forget(self.thread.take());
         }
+        self.drain_held();
         self.linger();
         self.stopping.store(true, Ordering::SeqCst);
         self.door.ring();

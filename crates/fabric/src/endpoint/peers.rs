@@ -81,6 +81,10 @@ impl Endpoint {
         Ok(Some(peer))
     }
 
+    pub(crate) fn known_peers(&self) -> impl Iterator<Item = Arc<Peer>> {
+        self.peers.all()
+    }
+
     pub(crate) fn known_peer(&self, id: EndpointId) -> Option<Arc<Peer>> {
         self.peers.read().get(&id).cloned()
     }

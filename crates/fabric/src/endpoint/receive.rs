@@ -103,6 +103,39 @@ impl Recipient {
         header: &Header,
         payload: Bytes<'_>,
     ) {
+        match endpoint.faults.is_on() {
+            false => self.hand_over::<false>(endpoint, source, header, payload),
+            true => self.deliver_under_rules(endpoint, source, header, payload),
+        }
+    }
+
+    /// The peer does not fetch the acknowledgement of such an endpoint, so it is sent at once.
+    #[cold]
+    #[inline(never)]
+    fn deliver_under_rules(
+        &mut self,
+        endpoint: &Endpoint,
+        source: EndpointId,
+        header: &Header,
+        payload: Bytes<'_>,
+    ) {
+        if endpoint.admit_frame(source, header, payload) {
+            self.hand_over::<true>(endpoint, source, header, payload);
+            if self.owed == Owed::Soon {
+                self.acknowledge(endpoint);
+            }
+            endpoint.follow_triggers();
+        }
+    }
+
+    #[inline(always)]
+    fn hand_over<const UNDER_RULES: bool>(
+        &mut self,
+        endpoint: &Endpoint,
+        source: EndpointId,
+        header: &Header,
+        payload: Bytes<'_>,
+    ) {
         let same = |pair: &Arc<Pair>| pair.number() == header.qp && !pair.is_destroyed();
         let special = header.service() == Service::XrcSend as u8 || header.detail >= OFFER;
         if special || !self.pair.as_ref().is_some_and(same) {
@@ -115,7 +148,10 @@ impl Recipient {
         let Some(pair) = &self.pair else { return };
         let turn = Turn::new(endpoint, pair);
         if header.lid == endpoint.port.lid && pair.hears(endpoint, source) {
-            self.owed = self.owed.max(pair.machine.receive(&turn, header, payload));
+            self.owed = self.owed.max(match UNDER_RULES {
+                false => pair.machine.receive(&turn, header, payload),
+                true => pair.machine.receive_other(&turn, header, payload),
+            });
         } else {
             turn.count(Counter::Drops, 1);
         }
@@ -332,6 +368,7 @@ impl Endpoint {
     fn deliver_datagram(&self, source: EndpointId, bytes: Bytes<'_>) {
         if let (Some(manager), Some((datagram, _))) =
             (self.manager.get(), bytes.take::<[u8; DATAGRAM_LEN]>())
+            && (!self.faults.is_on() || self.admit_datagram(source, &datagram))
         {
             manager.datagram(self, source, &datagram);
         }

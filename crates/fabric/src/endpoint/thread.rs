@@ -66,6 +66,7 @@ impl Progress {
             Renewal::None => {}
         }
         endpoint.take_news();
+        endpoint.heed_board();
         if endpoint.mourning.swap(false, Ordering::SeqCst) {
             endpoint.bury_the_dead();
             now = clock::now();

@@ -16,6 +16,8 @@ use cordage_link::clock;
 const MANAGER: u32 = 1;
 /// The backlog's: a number that no queue pair has.
 const BACKLOG: u32 = 0;
+/// The fault rules': another.
+const FAULTS: u32 = 2;
 
 /// What a timer is for.
 #[derive(Clone, Copy)]
@@ -24,6 +26,7 @@ pub(crate) enum Task<'a> {
     Manager,
     /// Nothing but the look at the backlog that follows every run of the timers.
     Backlog,
+    Faults,
 }
 
 #[derive(Default)]
@@ -39,6 +42,7 @@ pub(super) struct Timers {
     schedule: Lock<Schedule>,
     manager_due: AtomicU64,
     backlog_due: AtomicU64,
+    faults_due: AtomicU64,
 }
 
 impl Endpoint {
@@ -48,6 +52,7 @@ impl Endpoint {
             Task::Pair(pair) => (&pair.due, pair.number()),
             Task::Manager => (&self.timers.manager_due, MANAGER),
             Task::Backlog => (&self.timers.backlog_due, BACKLOG),
+            Task::Faults => (&self.timers.faults_due, FAULTS),
         };
         let time = clock::nanos(time).max(1);
         let mut schedule = self.timers.schedule.lock();
@@ -100,6 +105,11 @@ impl Endpoint {
             let (pair, next);
             let task = if number == BACKLOG {
                 current(&self.timers.backlog_due);
+                continue;
+            } else if number == FAULTS {
+                if current(&self.timers.faults_due) {
+                    self.tick_faults(now);
+                }
                 continue;
             } else if number == MANAGER {
                 let manager = self.manager.get().filter(|_| current(&self.timers.manager_due));

@@ -2,6 +2,7 @@
 
 pub(crate) mod completions;
 pub(crate) mod dial;
+mod injection;
 pub(crate) mod multicast;
 mod pair;
 mod route;
@@ -28,9 +29,13 @@ pub enum AsyncEvent {
     Overrun(u64),
     /// A shared receive queue has fewer receives than its limit, which is now disarmed.
     Limit(u64),
-    /// The daemon has ended, or has cut this process off. Every queue pair is in the error state, and
-    /// the device can only be closed.
+    /// The daemon has ended or has cut this process off, or a fault rule has killed the device. Every
+    /// queue pair is in the error state, and the device can only be closed.
     DeviceFailed,
+    /// A fault rule has taken the port down. No frame leaves or arrives.
+    PortDown,
+    /// The port is up again.
+    PortUp,
 }
 
 /// Where an object's events go. The queue, and so its descriptor, lasts only as long as its handle.

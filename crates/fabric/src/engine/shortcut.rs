@@ -105,7 +105,7 @@ pub(crate) fn revoke(endpoint: &Endpoint, key: u32) {
 
 /// Waits for the copies that live initiators have announced through a queue pair and key that `affected`
 /// picks. Later ones see what the caller has just revoked.
-pub(super) fn await_copies(endpoint: &Endpoint, affected: impl Fn(u32, u32) -> bool) {
+pub(crate) fn await_copies(endpoint: &Endpoint, affected: impl Fn(u32, u32) -> bool) {
     fence(Ordering::SeqCst);
     for (lane, initiator) in endpoint.inbox.senders() {
         let announcement = &endpoint.inbox.head.copying[lane];
@@ -174,6 +174,7 @@ impl Turn<'_> {
             && (connection.mtu == transfer.mtu || len <= connection.mtu.min(transfer.mtu).bytes())
             && record.peer_lid.load(Ordering::Relaxed) == self.pair.machine.config().lid.into()
             && record.standing_ack() == Some(transfer.psn)
+            && !inbox.head.faults.is_on()
             && !inbox.head.pulse.has_stopped();
         let grant = published(inbox, remote.key).filter(|_| allowed)?;
         let address = grant

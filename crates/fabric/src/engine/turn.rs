@@ -8,7 +8,7 @@ use cordage_ring::{Bytes, Space};
 use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP, is_offer_key};
 use cordage_transport::{
     Access, Atomic, Attributes, Bind, Completion, Counter, Delivery, Denied, Destination, Event,
-    Gid, Host, Memory, Receive, Remote, Sent, Service, State, Transfer,
+    Gid, Host, Memory, Receive, Remote, SendRequest, Sent, Service, State, Status, Transfer,
 };
 use zerocopy::IntoBytes;
 
@@ -87,6 +87,22 @@ impl<'a> Turn<'a> {
         {
             Some(grant) => touch(grant.locate(domain, at.addr, len as u64, need)? as *mut u8),
             None => self.endpoint.keys.with(self.scope(domain), at, len, need, touch),
+        }
+    }
+
+    /// [`Host::send`], past the fault rules.
+    #[inline(always)]
+    pub(super) fn send_plainly(
+        &self,
+        route: &mut Route,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
+    ) -> Sent {
+        match route.resolve(self.endpoint, self.pair, header.into()) {
+            Some(peer) => self.send_to(peer, header, len, fill),
+            None if header.qp == MULTICAST_QP => self.send_to_group(route, header, len, fill),
+            None => self.lose(len, fill),
         }
     }
 
@@ -204,6 +220,8 @@ impl Host for Turn<'_> {
 
     fn frame_size(&self, route: &mut Route, to: Destination) -> u32 {
         let peer = route.resolve(self.endpoint, self.pair, to);
+        // What a rule picks must not depend on which ring the link happens to have.
+        let peer = peer.filter(|_| !self.endpoint.faults.is_on());
         peer.map_or(BASE_PAYLOAD as u32, |peer| peer.sending.lock().link.frame_size() as u32)
     }
 
@@ -215,16 +233,18 @@ impl Host for Turn<'_> {
         len: usize,
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Sent {
-        match route.resolve(self.endpoint, self.pair, header.into()) {
-            Some(peer) => self.send_to(peer, header, len, fill),
-            None if header.qp == MULTICAST_QP => self.send_to_group(route, header, len, fill),
-            None => self.lose(len, fill),
+        match self.endpoint.faults.is_on() {
+            false => self.send_plainly(route, header, len, fill),
+            true => self.send_under_rules(route, header, len, fill),
         }
     }
 
     fn send_eventually(&self, route: &mut Route, header: &Header) {
         if let Some(peer) = route.resolve(self.endpoint, self.pair, header.into()) {
-            self.endpoint.send_eventually(peer, tag::FRAME, header.as_bytes());
+            match self.endpoint.faults.is_on() {
+                false => self.endpoint.send_eventually(peer, tag::FRAME, header.as_bytes()),
+                true => self.endpoint.send_last_word(self.pair, peer, header),
+            }
         }
     }
 
@@ -236,6 +256,7 @@ impl Host for Turn<'_> {
     fn shortcut(&self, route: &mut Route, transfer: &Transfer<'_>) -> bool {
         self.endpoint.cookie.is_some()
             && self.endpoint.is_direct()
+            && !self.endpoint.faults.is_on()
             && self.take_shortcut(route, transfer)
     }
 
@@ -257,14 +278,27 @@ impl Host for Turn<'_> {
     }
 
     fn published_ack(&self, route: &Route, to: Destination) -> Option<u32> {
-        route
-            .peer()?
-            .neighbour
-            .as_ref()?
-            .inbox
-            .connected(to.qp, self.pair.number())?
-            .0
-            .standing_ack()
+        let peer = route.peer()?;
+        let inbox = &peer.neighbour.as_ref()?.inbox;
+        // It would get round a rule. But a peer that has ended may never have got to send it.
+        let watched = self.endpoint.faults.is_on() || inbox.head.faults.is_on();
+        let record = inbox.connected(to.qp, self.pair.number())?.0;
+        record.standing_ack().filter(|_| !watched || peer.has_stopped())
+    }
+
+    #[inline(always)]
+    fn doom_request(&self, request: &SendRequest<'_>) -> Option<Status> {
+        self.endpoint.faults.is_on().then(|| self.endpoint.doom_request(self.pair, request))?
+    }
+
+    #[inline(always)]
+    fn withhold_receive(&self, header: &Header) -> bool {
+        self.endpoint.faults.is_on() && self.endpoint.withhold_receive(self.pair, header)
+    }
+
+    #[inline(always)]
+    fn doom_receive(&self, header: &Header) -> Option<Status> {
+        self.endpoint.faults.is_on().then(|| self.endpoint.doom_receive(self.pair, header))?
     }
 
     fn tick_within(&self, delay: Duration) {
@@ -332,6 +366,9 @@ impl Host for Turn<'_> {
                 queues.into_iter().flatten().for_each(|queue| queue.purge(pair.number()));
                 pair.reaped.store(0, Ordering::Relaxed);
                 pair.pinned.store(0, Ordering::Relaxed);
+                if self.endpoint.faults.is_on() {
+                    self.endpoint.forget_flows(pair.number());
+                }
             }
             State::Rtr => _ = pair.pin(self.endpoint, attributes.peer_qp),
             _ => {}

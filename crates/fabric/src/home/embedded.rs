@@ -22,10 +22,10 @@ use crate::error::{Error, Result};
 
 pub(super) struct Folder {
     path: PathBuf,
-    fd: OwnedFd,
+    pub(super) fd: OwnedFd,
 }
 
-fn file(id: EndpointId, kind: &str) -> String {
+pub(super) fn file(id: EndpointId, kind: &str) -> String {
     format!("{}.{kind}", id.get())
 }
 
@@ -53,7 +53,7 @@ impl Folder {
     }
 
     /// Opens a file of the fabric's, unless another user has put it there.
-    fn open_file(&self, name: &str, extra: OFlags) -> Result<OwnedFd> {
+    pub(super) fn open_file(&self, name: &str, extra: OFlags) -> Result<OwnedFd> {
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | extra;
         let file = fs::openat(&self.fd, name, flags, fs::Mode::RUSR | fs::Mode::WUSR)
             .map_err(|e| self.failure(e))?;
@@ -105,7 +105,7 @@ impl Folder {
     }
 
     /// Maps an endpoint's inbox; `None` if it is gone, or not yet complete.
-    fn map_inbox(&self, id: EndpointId) -> Result<Option<Segment<Inbox>>> {
+    pub(super) fn map_inbox(&self, id: EndpointId) -> Result<Option<Segment<Inbox>>> {
         let file = match self.open_file(&file(id, "inbox"), OFlags::empty()) {
             Err(error) if error.errno() == libc::ENOENT => return Ok(None),
             file => file?,
@@ -144,7 +144,7 @@ impl Folder {
     }
 
     /// The endpoints that have a file of this kind.
-    fn list(&self, kind: &str) -> Result<Vec<EndpointId>> {
+    pub(super) fn list(&self, kind: &str) -> Result<Vec<EndpointId>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let entries = fs::openat(&self.fd, ".", flags, fs::Mode::empty()).and_then(fs::Dir::new);
         let mut ids = Vec::new();
@@ -191,7 +191,7 @@ impl Folder {
         ["inbox", "bell", "life"].into_iter().for_each(|kind| self.unlink(&file(id, kind)));
     }
 
-    fn unlink(&self, name: &str) {
+    pub(super) fn unlink(&self, name: &str) {
         // What another sweep has removed is gone, and what cannot be removed is tried again next time.
         let _ = fs::unlinkat(&self.fd, name, AtFlags::empty());
     }

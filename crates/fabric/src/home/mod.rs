@@ -1,5 +1,6 @@
 //! Where a fabric lives: in the files of a directory, or in a daemon behind a socket there.
 
+mod boards;
 mod embedded;
 mod managed;
 
@@ -19,6 +20,7 @@ use cordage_ring::{Bell, Lifeline, Segment, Watch};
 use cordage_transport::Refusal;
 use rustix::fs::{self, AtFlags, OFlags};
 
+pub(crate) use self::boards::Opened;
 use self::embedded::Folder;
 pub(crate) use self::managed::Daemon;
 use crate::error::{Error, Result};

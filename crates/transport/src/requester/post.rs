@@ -146,6 +146,11 @@ impl<R: Default> Requester<R> {
             Ok(len) if len <= limit => (len, Status::Success),
             _ => (0, Status::LocalLength),
         };
+        if matches!(self.state, State::Rts | State::Sqd)
+            && let Some(status) = host.doom_request(request)
+        {
+            work.status = status;
+        }
         if work.flags.contains(SendFlags::SIGNALED) && qp.config.service.is_reliable() {
             self.stopwatch.posted(host, self.finished.wrapping_add(self.queue.len() as u32));
         }

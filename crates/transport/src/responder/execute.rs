@@ -119,7 +119,9 @@ impl<R: Default> Responder<R> {
         }
 
         let completes = op == Op::Send || last && header.flags.contains(Flags::IMMEDIATE);
-        if completes {
+        if completes && (first || op == Op::Write) {
+            self.start_receive(qp, host, header, header.srq)?;
+        } else if completes {
             self.hold_receive(qp, host, header.srq)?;
         }
         if op == Op::Send {
@@ -188,11 +190,27 @@ impl<R: Default> Responder<R> {
         let total = (offset + payload.len()) as u32;
         let len = total.checked_sub(GRH_LEN as u32).filter(|len| *len <= Mtu::B4096.bytes());
         let (Op::Send, Some(len)) = (op, len) else { return Err(Fault::Invalid) };
-        self.hold_receive(qp, host, 0)?;
+        self.start_receive(qp, host, header, 0)?;
         self.deliver(host, total, offset as u32, payload)?;
         self.note_served(host);
         host.count(Counter::BytesAccepted, len.into());
         self.complete(qp, host, header, Opcode::Receive, total)
+    }
+
+    /// Takes the receive for a message, unless the host interferes.
+    #[inline(always)]
+    fn start_receive(
+        &mut self,
+        qp: &Common,
+        host: &impl Host<Route = R>,
+        header: &Header,
+        srq: u32,
+    ) -> Result<(), Fault> {
+        if host.withhold_receive(header) {
+            return Err(Fault::NotReady);
+        }
+        self.hold_receive(qp, host, srq)?;
+        host.doom_receive(header).map_or(Ok(()), |status| Err(Fault::Receive(status)))
     }
 
     /// Makes sure that a receive is in use. One whose message was cut short by a loss is used again.

@@ -44,6 +44,7 @@ macro_rules! hooks {
 
 mod counters;
 mod descriptors;
+mod farewell;
 mod paths;
 mod signals;
 mod view;
@@ -54,6 +55,8 @@ pub use view::{has_device, without_view};
 pub fn prepare() {
     view::root();
     descriptors::prepare();
+    farewell::prepare();
+    farewell::find_runs();
     paths::prepare();
     signals::prepare();
 }

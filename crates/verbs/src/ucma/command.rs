@@ -93,6 +93,23 @@ impl<'a> Command<'a> {
         if offset + size_of::<u32>() <= self.bytes.len() { Ok(offset) } else { Err(EINVAL) }
     }
 
+    /// The function of librdmacm that it stands for, if a fault rule can fail that.
+    pub fn call(&self) -> Option<&'static str> {
+        Some(match self.code {
+            RDMA_USER_CM_CMD_CREATE_ID => "rdma_create_id",
+            RDMA_USER_CM_CMD_BIND_IP | RDMA_USER_CM_CMD_BIND => "rdma_bind_addr",
+            RDMA_USER_CM_CMD_RESOLVE_IP | RDMA_USER_CM_CMD_RESOLVE_ADDR => "rdma_resolve_addr",
+            RDMA_USER_CM_CMD_RESOLVE_ROUTE => "rdma_resolve_route",
+            RDMA_USER_CM_CMD_LISTEN => "rdma_listen",
+            RDMA_USER_CM_CMD_CONNECT => "rdma_connect",
+            RDMA_USER_CM_CMD_ACCEPT if self.body::<rdma_ucm_accept>().conn_param.valid != 0 => {
+                "rdma_accept"
+            }
+            RDMA_USER_CM_CMD_DISCONNECT => "rdma_disconnect",
+            _ => return None,
+        })
+    }
+
     pub fn handle(&self) -> Result<u32, c_int> {
         Ok(u32::from_bytes(&self.bytes[self.handle_offset()?..]))
     }

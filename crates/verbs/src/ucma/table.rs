@@ -44,6 +44,11 @@ impl Table {
     /// Carries out a command written to `fd`.
     pub fn serve(&mut self, fd: RawFd, command: Command) -> Result<(), c_int> {
         let channel = &self.channel(fd)?;
+        if let Some(call) = command.call() {
+            let is_first = self.device.is_none() && command.code == RDMA_USER_CM_CMD_CREATE_ID;
+            let device = if is_first { Some(self.device()?) } else { self.device.as_deref() };
+            device.and_then(|device| device.injected_errno(call, None)).map_or(Ok(()), Err)?;
+        }
         match command.code {
             RDMA_USER_CM_CMD_CREATE_ID => self.create(channel, command),
             RDMA_USER_CM_CMD_DESTROY_ID => self.destroy(channel, command),

@@ -77,6 +77,7 @@ impl Context {
 
 pub fn open(listed: &ibv_device) -> Result<*mut ibv_context> {
     let endpoint = crate::endpoint::device(device::position(listed))?;
+    super::faults::refuse(&endpoint, "ibv_open_device", None)?;
     let device = endpoint.reopen()?;
     let command = rustix::fs::open(DEVICE_FILE, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
     let context = ibv_context {
@@ -156,9 +157,10 @@ fn extended_verbs() -> verbs_context {
     type C = *mut ibv_context;
     verbs_context {
         sz: size_of::<verbs_context>(),
-        query_port: slot!((context: C, port: u8, result: *mut ibv_port_attr, size: usize) -> c_int,
+        query_port: breakable_slot!("ibv_query_port",
+            (context: C, port: u8, result: *mut ibv_port_attr, size: usize) -> c_int,
             code, query::port),
-        query_device_ex: slot!(
+        query_device_ex: breakable_slot!("ibv_query_device",
             (context: C, input: *const c_void, to: *mut ibv_device_attr_ex, size: usize) -> c_int,
             code, query::device_extended),
         query_rt_values: slot!((context: C, values: *mut ibv_values_ex) -> c_int,
@@ -178,13 +180,16 @@ fn extended_verbs() -> verbs_context {
         free_dm: slot!((dm: *mut ibv_dm) -> c_int, code, Handle::<device_memory::Dm>::destroy),
         reg_dm_mr: slot!((pd: *mut ibv_pd, dm: *mut ibv_dm, offset: u64, len: usize, access: u32)
             -> *mut ibv_mr, value, region::register_device_memory),
-        create_cq_ex: slot!((context: C, request: *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex,
+        create_cq_ex: breakable_slot!("ibv_create_cq",
+            (context: C, request: *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex,
             value, completion::create_extended),
-        create_srq_ex: slot!((context: C, request: *mut ibv_srq_init_attr_ex) -> *mut ibv_srq,
+        create_srq_ex: breakable_slot!("ibv_create_srq",
+            (context: C, request: *mut ibv_srq_init_attr_ex) -> *mut ibv_srq,
             value, shared_receive::create_extended),
         get_srq_num: slot!((srq: *mut ibv_srq, number: *mut u32) -> c_int,
             code, shared_receive::number),
-        create_qp_ex: slot!((context: C, request: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp,
+        create_qp_ex: breakable_slot!("ibv_create_qp",
+            (context: C, request: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp,
             value, queue_pair::create_extended),
         open_qp: slot!((context: C, request: *mut ibv_qp_open_attr) -> *mut ibv_qp,
             value, queue_pair::open),

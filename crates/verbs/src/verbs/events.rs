@@ -10,6 +10,9 @@ use super::queue_pair::Qp;
 use super::shared_receive::Srq;
 use crate::border::{catch, errno};
 
+/// An event's element when that is the number of the one port.
+const PORT: *mut c_void = std::ptr::without_provenance_mut(1);
+
 pub struct Channel(pub CompletionChannel);
 
 impl Object for Channel {
@@ -76,6 +79,8 @@ pub fn next_asynchronous(context: &Context, result: Out<'_, ibv_async_event>) ->
             AsyncEvent::Overrun(tag) => (object(tag)?, IBV_EVENT_CQ_ERR),
             AsyncEvent::Limit(tag) => (object(tag)?, IBV_EVENT_SRQ_LIMIT_REACHED),
             AsyncEvent::DeviceFailed => (std::ptr::null_mut(), IBV_EVENT_DEVICE_FATAL),
+            AsyncEvent::PortDown => (PORT, IBV_EVENT_PORT_ERR),
+            AsyncEvent::PortUp => (PORT, IBV_EVENT_PORT_ACTIVE),
             _ => return None,
         };
         result.write(ibv_async_event { element, event_type });

@@ -78,7 +78,7 @@ macro_rules! exports {
             #[unsafe(no_mangle)]
             unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
                 exports!(@forward $how $name $returns $($argument)*);
-                returns::$returns(exports!(@run $how $with, $($argument),*))
+                returns::$returns(exports!(@run $how $name $with, $($argument),*))
             }
         )*
     };
@@ -92,13 +92,16 @@ macro_rules! exports {
             }
         }
     };
-    (@run refuse $errno:expr, $($argument:ident),*) => { Err($errno) };
-    (@run block $function:expr, $($argument:ident),*) => {{
+    (@run refuse $name:ident $errno:expr, $($argument:ident),*) => { Err($errno) };
+    (@run block $name:ident $function:expr, $($argument:ident),*) => {{
         // SAFETY: the program keeps the verb's contract.
         let wait = || unsafe { $function($(FromC::from_c($argument)?),*) };
         wait()
     }};
-    (@run $how:ident $function:expr, $($argument:ident),*) => {
+    (@run serve $name:ident $function:expr, $($argument:ident),*) => {
+        uncancellable(|| breakable_call!(stringify!($name), $function, $($argument),*))
+    };
+    (@run always $name:ident $function:expr, $($argument:ident),*) => {
         uncancellable(|| call!($function, $($argument),*))
     };
 }

@@ -4,6 +4,9 @@
 //! queue pair or an extended completion queue. A function here is `unsafe` when it follows
 //! pointers that the program gave; it asks that they be what the verb's man page says.
 
+#[macro_use]
+mod faults;
+
 mod address;
 mod attributes;
 mod batch;

@@ -23,6 +23,8 @@ const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
 const MEGABITS: u64 = 100_000;
 const LINK_UP: u8 = 5;
+const LINK_POLLING: u8 = 2;
+const PORT_DOWN: u32 = 1;
 
 fn check_port(port: u32) -> Result<()> {
     require(port == PORT.into(), INVALID)
@@ -119,8 +121,9 @@ pub unsafe fn port(
 ) -> Result<()> {
     check_port(port.into())?;
     let lid = context.device.port().lid;
+    let is_up = context.device.is_port_up();
     let attributes = ibv_port_attr {
-        state: IBV_PORT_ACTIVE,
+        state: if is_up { IBV_PORT_ACTIVE } else { PORT_DOWN },
         max_mtu: IBV_MTU_4096,
         active_mtu: IBV_MTU_4096,
         gid_tbl_len: 1,
@@ -133,7 +136,7 @@ pub unsafe fn port(
         subnet_timeout: 18,
         active_width: WIDTH_4X,
         active_speed: SPEED_EDR,
-        phys_state: LINK_UP,
+        phys_state: if is_up { LINK_UP } else { LINK_POLLING },
         link_layer: IBV_LINK_LAYER_INFINIBAND as u8,
         ..Default::default()
     };
