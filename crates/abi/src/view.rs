@@ -17,7 +17,7 @@ pub struct DeviceNames {
 }
 
 /// The devices that a process can have, by index.
-pub const DEVICES: [DeviceNames; 8] = [
+pub const DEVICES: [DeviceNames; 9] = [
     DeviceNames { name: "cordage0", file: "uverbs255" },
     DeviceNames { name: "cordage1", file: "uverbs254" },
     DeviceNames { name: "cordage2", file: "uverbs253" },
@@ -26,7 +26,11 @@ pub const DEVICES: [DeviceNames; 8] = [
     DeviceNames { name: "cordage5", file: "uverbs250" },
     DeviceNames { name: "cordage6", file: "uverbs249" },
     DeviceNames { name: "cordage7", file: "uverbs248" },
+    DeviceNames { name: "cordage_roce0", file: "uverbs247" },
 ];
+
+/// The index of the one that speaks RoCEv2.
+pub const ROCE: usize = 8;
 
 /// The name of the device that every process has.
 pub const DEVICE: &str = DEVICES[0].name;

@@ -27,6 +27,7 @@ pub mod status;
 mod table;
 
 pub use cordage_link::calls::Mode;
+pub use cordage_link::ethernet::Ethernet;
 pub use cordage_link::ports::HostName;
 pub use cordage_transport::{
     Access, Address, Attributes, Bind, Capacity, Completion, CompletionFlags, Event, Gid,

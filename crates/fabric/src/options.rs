@@ -22,7 +22,8 @@ pub struct Options {
     pub shortcuts: bool,
     /// The virtual host to be on, which has LIDs and GIDs of its own. `None` is the real host.
     pub host: Option<HostName>,
-    /// Which of the host's devices to open, below [`MAX_DEVICES`](crate::limits::MAX_DEVICES).
+    /// Which of the host's devices to open, below [`MAX_DEVICES`](crate::limits::MAX_DEVICES), or
+    /// [`Options::ROCE`].
     pub device: u8,
 }
 
@@ -33,6 +34,9 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The [device](Options::device) that speaks RoCEv2, which a daemon may offer.
+    pub const ROCE: u8 = cordage_link::ethernet::DEVICE;
+
     /// The defaults, changed by `CORDAGE_FABRIC`, `CORDAGE_MODE`, `CORDAGE_HOST` and `CORDAGE_SHORTCUTS`
     /// (`on` or `off`).
     pub fn from_env() -> Result<Self> {

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::EndpointId;
+use crate::ethernet::{Ethernet, Path};
 use crate::names::{Name, Ticket};
 use crate::ports::HostName;
 use crate::status::Snapshot;
@@ -131,7 +132,11 @@ pub enum Request {
     /// [`Reply::Joined`], with the inbox, the outbox, the two ends of the endpoint's doorbell and the
     /// daemon's doorbell. The endpoint lasts as long as the connection.
     Join(Wish),
+    /// [`Reply::Ethernet`].
+    Ethernet,
 
+    /// [`Reply::Path`], for an endpoint on the RoCEv2 device.
+    Path(Path),
     /// [`Reply::Gone`], or else [`Reply::Met`] and news of its end in due course. If it may be
     /// written to directly, its inbox and its doorbell come too.
     Meet(EndpointId),
@@ -202,6 +207,10 @@ pub enum Reply {
         is_reachable: bool,
         may_read: bool,
     },
+    /// The RoCEv2 device, if the caller has one.
+    Ethernet(Option<Ethernet>),
+    /// The LID and the proxy that stand for a path's far end.
+    Path(u16, EndpointId),
     Block(u32),
     Ticket(Ticket),
     Held(Backlog),

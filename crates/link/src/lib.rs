@@ -16,6 +16,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod directory;
 mod door;
+pub mod ethernet;
 pub mod inbound;
 pub mod inbox;
 pub mod latency;

@@ -3,6 +3,7 @@
 //! The table is an open-addressed multimap without a lock, so a process that is killed or stopped in
 //! the middle of a change holds up nobody.
 
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,8 @@ pub enum Space {
     Dial,
     /// A part of a published region's listing. Its number is a hash of the host's LID and the name.
     Region,
+    /// The same as [`Space::Port`], on the RoCEv2 device.
+    RocePort,
 }
 
 /// A name. Those of one space and number are found together.
@@ -40,7 +43,24 @@ pub struct Name {
     pub address: [u8; 16],
 }
 
+/// The flags of a connection manager's port.
+pub mod port {
+    pub const IPV4: u16 = 1;
+    /// A wildcard leaves the other family out.
+    pub const FAMILY_ONLY: u16 = 2;
+    pub const SHARED: u16 = 4;
+    pub const LISTENING: u16 = 8;
+}
+
 impl Name {
+    /// Whether a connection manager's port takes the requests for an address.
+    pub fn listens_at(&self, destination: IpAddr) -> bool {
+        let (has, wide) = (|flag| self.flags & flag != 0, Ipv6Addr::from(self.address));
+        let own = if has(port::IPV4) { wide.to_canonical() } else { wide.into() };
+        let of_family = own.is_ipv4() == destination.is_ipv4() || !has(port::FAMILY_ONLY);
+        has(port::LISTENING) && (own == destination || own.is_unspecified() && of_family)
+    }
+
     /// A name that is nothing but an address.
     pub fn of_address(space: Space, address: [u8; 16]) -> Self {
         let number =

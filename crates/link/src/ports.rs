@@ -128,6 +128,9 @@ pub(crate) fn virtual_lid(host: u16, device: u8) -> u16 {
 
 /// The virtual host's number, or zero for a real host, and the device's index.
 pub fn place_of(lid: u16) -> (u16, u8) {
+    if lid == crate::ethernet::LID {
+        return (0, crate::ethernet::DEVICE);
+    }
     let offset = if VIRTUAL.contains(&lid) { lid - VIRTUAL.start } else { 0 };
     (offset / u16::from(MAX_DEVICES), (offset % u16::from(MAX_DEVICES)) as u8)
 }

@@ -30,6 +30,12 @@ impl Default for Train {
 }
 
 impl Train {
+    /// The UDP payload of a packet that leaves by itself.
+    pub fn single(envelope: &Envelope, packet: &Packet, payload: &[u8]) -> Vec<u8> {
+        let headers = packet.encode(payload.len());
+        [&headers, payload, headers.pad(), &envelope.icrc(0, &headers, payload)].concat()
+    }
+
     /// Takes only one packet at a time from now on.
     pub fn keep_single(&mut self) {
         self.most = 1;

@@ -3,13 +3,15 @@
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use cordage_abi::view::DEVICES;
-use cordage_fabric::{Device, Fabric, Options, Port, Result};
+use cordage_abi::view::{DEVICES, ROCE};
+use cordage_fabric::{Device, Ethernet, Fabric, Options, Port, Result};
 
 struct Slot {
     process: u32,
     devices: [Mutex<Weak<Device>>; DEVICES.len()],
 }
+
+const _: () = assert!(ROCE == Options::ROCE as usize);
 
 fn options(index: usize) -> Result<Options> {
     let mut options = Options::from_env()?;
@@ -22,6 +24,11 @@ pub fn port(index: usize) -> Result<Port> {
     let open = slot().devices[index].lock().unwrap_or_else(PoisonError::into_inner).upgrade();
     let options = options(index)?;
     open.map_or_else(|| Fabric::open(&options)?.port(&options), |device| Ok(device.port()))
+}
+
+/// The RoCEv2 device's interface, if there is one.
+pub fn ethernet() -> Result<Option<Ethernet>> {
+    Fabric::open(&options(ROCE)?)?.ethernet()
 }
 
 /// One of the process's [`DEVICES`], opened on first use, and anew in a forked child or after it has failed.

@@ -9,6 +9,7 @@ constants! {
 
     // enum ibv_gid_type
     IBV_GID_TYPE_IB: u32 = 0;
+    IBV_GID_TYPE_ROCE_V2: u32 = 2;
 
     // enum ibv_device_cap_flags
     IBV_DEVICE_UD_AV_PORT_ENFORCE: u32 = 1 << 6;
@@ -55,6 +56,8 @@ constants! {
     IBV_PORT_SYS_IMAGE_GUID_SUP: u32 = 1 << 11;
     IBV_PORT_EXTENDED_SPEEDS_SUP: u32 = 1 << 14;
     IBV_PORT_CM_SUP: u32 = 1 << 16;
+    IBV_PORT_IP_BASED_GIDS: u32 = 1 << 26;
+    IBV_QPF_GRH_REQUIRED: u32 = 1;
 
     // enum ibv_event_type
     IBV_EVENT_CQ_ERR: u32 = 0;
@@ -293,6 +296,7 @@ constants! {
 
     // Others
     IBV_LINK_LAYER_INFINIBAND: u32 = 1;
+    IBV_LINK_LAYER_ETHERNET: u32 = 2;
     IBV_ACCESS_OPTIONAL_RANGE: u32 = 0x3ff00000;
     IBV_ADVISE_MR_ADVICE_PREFETCH: u32 = 0;
     IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE: u32 = 1;

@@ -17,9 +17,9 @@ use std::process::Command;
 
 use anyhow::Result;
 use cordage_abi::symbols::STOCK_LIBRARY;
-use cordage_abi::view::{DEVICES, DeviceNames};
+use cordage_abi::view::{DEVICES, ROCE};
 use cordage_fabric::limits::MAX_DEVICES;
-use cordage_fabric::{Fabric, HostName, Mode, Port};
+use cordage_fabric::{Fabric, HostName, Mode};
 
 use self::cache::{Cache, Tree};
 use self::program::{Program, Refusal};
@@ -87,17 +87,18 @@ pub fn exit_status(error: &anyhow::Error) -> u8 {
     error.downcast_ref().map_or(LAUNCH_FAILED, Refusal::exit_status)
 }
 
-/// The host's first `count` devices.
+/// The host's first `count` devices, and the one for RoCE if the daemon offers it.
 fn devices(
     fabric: &Fabric,
     mut settings: cordage_fabric::Options,
     count: u8,
-) -> Result<Vec<(DeviceNames, Port)>> {
-    let device = |index| {
+) -> Result<Vec<view::Shown>> {
+    let roce = fabric.ethernet()?.map(|interface| (ROCE as u8, Some(interface)));
+    let device = |(index, interface)| {
         settings.device = index;
-        Ok((DEVICES[usize::from(index)], fabric.port(&settings)?))
+        Ok((DEVICES[usize::from(index)], fabric.port(&settings)?, interface))
     };
-    (0..count).map(device).collect()
+    (0..count).map(|index| (index, None)).chain(roce).map(device).collect()
 }
 
 /// Unpacks the stand-in and points the loader at it.
@@ -105,7 +106,7 @@ fn inject(
     command: &mut Command,
     program: &Program,
     arguments: &[OsString],
-    devices: &[(DeviceNames, Port)],
+    devices: &[view::Shown],
 ) -> Result<()> {
     // Under another `cordage run`, start from the environment that it was given.
     let mut preloads = list("LD_PRELOAD", b": ");

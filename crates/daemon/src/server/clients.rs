@@ -168,6 +168,7 @@ impl Server {
             (Request::Board(tenant, call), _) => {
                 self.clients.boards.serve(&self.fabric, (caller, is_operator), tenant, call)?
             }
+            (Request::Ethernet, _) => Reply::Ethernet(None).into(),
             (Request::IsAlive(id), _) => {
                 if self.fabric.members.contains_key(&id) { Reply::Done } else { Reply::Gone }.into()
             }

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use cordage_link::ethernet::Ethernet;
+use cordage_transport::Address;
+
 use super::{AsyncEvent, handle};
 use crate::endpoint::Attachment;
 use crate::engine::Reporter;
@@ -59,6 +62,18 @@ impl Device {
     /// Its port.
     pub fn port(&self) -> Port {
         self.endpoint.port
+    }
+
+    /// The network interface, if it is the RoCEv2 device.
+    pub fn ethernet(&self) -> Option<&Ethernet> {
+        self.endpoint.wire.as_ref().map(|wire| &wire.interface)
+    }
+
+    /// Checks an address, and makes it ready for [datagrams](crate::Target::Datagram). The RoCEv2 device
+    /// reaches only addresses that have come from here.
+    pub fn locate(&self, address: Address) -> Result<Address> {
+        self.endpoint.check()?;
+        self.endpoint.locate(address)
     }
 
     /// The events of the objects made from it. Dropping an object removes those that are unread and

@@ -123,6 +123,9 @@ impl ProtectionDomain {
         {
             return Err(Error::invalid("XRC receives go through an XRC domain's targets"));
         }
+        if service == Service::XrcSend {
+            device.endpoint.check_infiniband("XRC on RoCE")?;
+        }
         if shared.is_some() || service == Service::XrcSend {
             (capacity.receives, capacity.receive_pieces) = (0, 0);
         }

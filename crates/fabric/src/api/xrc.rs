@@ -28,6 +28,7 @@ pub(super) struct Domain {
 impl Device {
     /// Makes an XRC domain for this process alone.
     pub fn xrc_domain(&self) -> Result<XrcDomain> {
+        self.endpoint.check_infiniband("XRC on RoCE")?;
         self.endpoint.check()?;
         let id = 1 << 63
             | u64::from(self.endpoint.id.get()) << 31
@@ -43,6 +44,7 @@ impl Device {
         create: bool,
         exclusive: bool,
     ) -> Result<XrcDomain> {
+        self.endpoint.check_infiniband("XRC on RoCE")?;
         let endpoint = &self.endpoint;
         endpoint.check()?;
         let (stat, file) = (rustix::fs::fstat(file)?, file.try_clone_to_owned()?);

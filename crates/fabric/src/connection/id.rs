@@ -1,5 +1,7 @@
 //! The life of an `rdma_cm` identifier: binding, resolving, listening and connecting.
 
+mod ethernet;
+
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -7,6 +9,7 @@ use cordage_cm::ip::{self, Header};
 use cordage_cm::{ConnectionId, ListenerId, Offer, Reason, Route, Transport};
 use cordage_transport::{Address, Attributes, Mask, Service, State};
 
+pub use self::ethernet::source_on;
 use super::addresses::{self, is_local};
 use super::driver::{self, Driver, Machine, Sink};
 use super::ports::{self, Claim, Space};
@@ -48,6 +51,8 @@ pub struct Id {
     ack_timeout: Option<u8>,
     reuse_address: bool,
     family_only: Option<bool>,
+    /// The same listener on another device.
+    twin: Option<Box<Id>>,
 }
 
 crate::api::handle!(Id);
@@ -68,6 +73,7 @@ impl Id {
             ack_timeout: None,
             reuse_address: false,
             family_only: None,
+            twin: None,
         }
     }
 
@@ -88,7 +94,7 @@ impl Id {
         Ok(())
     }
 
-    /// Sets the traffic class of the route. It is reported, and has no effect on the traffic.
+    /// Sets the traffic class of the route. Only the RoCEv2 device acts on it.
     pub fn set_traffic_class(&mut self, class: u8) {
         self.route.path.traffic_class = class;
     }
@@ -103,7 +109,7 @@ impl Id {
     /// Takes an address of this host, or a wildcard, and a port. Port 0 picks one. Returns what it took.
     pub fn bind(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
         self.require(self.phase == Phase::Idle, "the id is bound already")?;
-        if !address.ip().is_unspecified() && !is_local(address) {
+        if !address.ip().is_unspecified() && !self.has_address(address) {
             return Err(Error::NotLocal(address.ip()));
         }
         self.claim_port(address)
@@ -149,6 +155,10 @@ impl Id {
         offer: &mut Offer,
         sink: Sink,
     ) -> Result<Self, Error> {
+        let is_ours = || self.drive(|state, _| Ok(state.machine.peer(request).is_some()));
+        if let Some(twin) = self.twin.as_ref().filter(|_| !is_ours().unwrap_or(false)) {
+            return twin.take(request, offer, sink);
+        }
         let listening = self.local.filter(|_| matches!(self.phase, Phase::Listening(_)));
         let (own, (header, _)) = listening
             .zip(Header::parse(&offer.private_data))
@@ -166,6 +176,7 @@ impl Id {
         id.route = theirs.map_or(id.route, |route| terms::starting_at(route, self.device.port()));
         id.local = Some(SocketAddr::new(header.destination, own.port()));
         (id.phase, id.peer) = (Phase::Connection(request), Some(header.source));
+        id.route_by_addresses();
         Ok(id)
     }
 
@@ -180,6 +191,9 @@ impl Id {
         let source = self.local.or(source);
         let same_family = source.is_none_or(|source| source.is_ipv4() == destination.is_ipv4());
         self.require(same_family, "the addresses are of different families")?;
+        if self.device.ethernet().is_some() {
+            return self.resolve_on_wire(source, destination);
+        }
 
         let loopback = addresses::loopback_like(destination.ip());
         if destination.ip().is_unspecified() {
@@ -217,12 +231,14 @@ impl Id {
             ends.ok_or(Error::invalid("the route is not freshly resolved"))?;
         let endpoint = &self.device.endpoint;
         endpoint.check()?;
+        let on_wire = self.manager_on_wire()?;
         let peer = match ports::listener(endpoint, self.space, destination) {
+            _ if on_wire.is_some() => None,
             Some(listener) => endpoint.reach(listener)?,
             None => None,
         };
         self.route = peer.as_ref().map_or(self.route, |peer| terms::towards(self.route, peer.lid));
-        let peer = peer.map(|peer| peer.id);
+        let peer = peer.map(|peer| peer.id).or(on_wire);
         offer.private_data.splice(..0, Header { source, destination: destination.ip() }.encode());
         let service_id = ip::service_id(self.space as u16, destination.port());
         let connection = self.drive(|state, now| {
@@ -292,6 +308,9 @@ impl Id {
             _ => None,
         };
         let (mut attributes, mask) = terms::attributes(state, self.service, negotiated.as_ref())?;
+        if let Some(terms) = negotiated.filter(|_| mask.contains(Mask::ADDRESS)) {
+            attributes.address = self.address_on(&terms.route);
+        }
         attributes.timeout = self.ack_timeout.unwrap_or(attributes.timeout);
         Ok((attributes, mask))
     }
@@ -302,6 +321,7 @@ impl Id {
     pub fn group(&self, address: IpAddr) -> Result<(Address, u32), Error> {
         let ready = self.guid().is_some() && matches!(self.phase, Phase::Bound | Phase::Resolved);
         self.require(ready && self.is_datagram(), "multicast needs a datagram id with an address")?;
+        self.device.endpoint.check_infiniband("multicast on RoCE")?;
         let unique = Driver::of(&self.device.endpoint).unique();
         Ok((addresses::group(address, self.space == Space::Ipoib, unique), terms::QKEY))
     }
@@ -348,7 +368,7 @@ impl Id {
 
     /// The peer's port, as the destination of datagrams.
     pub fn peer_port(&self) -> Address {
-        terms::address(&self.route())
+        self.address_on(&self.route())
     }
 
     fn require(&self, holds: bool, otherwise: &'static str) -> Result<(), Error> {

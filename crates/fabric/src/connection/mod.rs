@@ -39,5 +39,5 @@ pub use self::addresses::is_local;
 pub use self::blocking::{Connection, Listener, Request};
 pub use self::driver::Sink;
 pub use self::error::Error;
-pub use self::id::Id;
+pub use self::id::{Id, source_on};
 pub use self::ports::{Listening, Space};

@@ -10,15 +10,11 @@ use super::Error;
 use crate::endpoint::Endpoint;
 use crate::home::Fabric;
 use cordage_link::EndpointId;
+use cordage_link::names::port::{FAMILY_ONLY, IPV4, LISTENING, SHARED};
 use cordage_link::names::{self, Holding, Name, Ticket, Unclaimed};
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
-
-const IPV4: u16 = 1;
-const FAMILY_ONLY: u16 = 2;
-const SHARED: u16 = 4;
-const LISTENING: u16 = 8;
 
 /// A set of ports, apart from the others and from the kernel's TCP and UDP ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,8 +63,9 @@ impl Fabric {
             let Claim { space, address, listening, .. } = Claim::of(&held.name)?;
             listening.then_some(Listening { endpoint: held.holder.get(), space, address })
         };
-        let mut all: Vec<_> =
-            self.directory.names.all(names::Space::Port).filter_map(listening).collect();
+        let held =
+            [names::Space::Port, names::Space::RocePort].map(|it| self.directory.names.all(it));
+        let mut all: Vec<_> = held.into_iter().flatten().filter_map(listening).collect();
         all.sort();
         all
     }
@@ -87,7 +84,7 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    fn name(&self) -> Name {
+    fn name(&self, endpoint: &Endpoint) -> Name {
         let (ip, family) = match self.address.ip() {
             IpAddr::V4(ip) => (ip.to_ipv6_mapped(), IPV4),
             IpAddr::V6(ip) => (ip, 0),
@@ -98,7 +95,11 @@ impl Claim {
             | flag(self.shared, SHARED)
             | flag(self.listening, LISTENING);
         Name {
-            space: names::Space::Port,
+            space: if endpoint.wire.is_some() {
+                names::Space::RocePort
+            } else {
+                names::Space::Port
+            },
             number: self.space.number(self.address.port()),
             flags,
             address: ip.octets(),
@@ -146,7 +147,7 @@ impl Claim {
                 })
                 .is_some()
         };
-        endpoint.publish(&self.name(), conflicts).map_err(|refusal| match refusal {
+        endpoint.publish(&self.name(endpoint), conflicts).map_err(|refusal| match refusal {
             Unclaimed::Taken if wildcard.get() => Error::Overlaps(self.address),
             Unclaimed::Taken => Error::InUse(self.address),
             Unclaimed::Full => table_full(),
@@ -158,7 +159,7 @@ impl Claim {
         let start = (start % EPHEMERAL.len() as u64) as usize;
         for port in EPHEMERAL.skip(start).chain(EPHEMERAL.take(start)) {
             self.address.set_port(port);
-            match endpoint.publish(&self.name(), |_| true) {
+            match endpoint.publish(&self.name(endpoint), |_| true) {
                 Err(Unclaimed::Taken) => {}
                 published => return published.map_err(|_| table_full()),
             }
@@ -177,8 +178,7 @@ pub(super) fn listener(
     space: Space,
     destination: SocketAddr,
 ) -> Option<EndpointId> {
-    let hears = |claim: Claim| claim.listening && claim.scope().covers(destination.ip());
     (endpoint.fabric.directory.names.find(names::Space::Port, space.number(destination.port())))
-        .find(|held| Claim::of(&held.name).is_some_and(hears) && endpoint.is_alive(held.holder))
+        .find(|held| held.name.listens_at(destination.ip()) && endpoint.is_alive(held.holder))
         .map(|held| held.holder)
 }

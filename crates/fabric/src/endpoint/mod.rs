@@ -5,6 +5,7 @@
 //! other tables and the timers come last.
 
 mod courtesy;
+mod ethernet;
 mod managed;
 mod numbers;
 mod peer;
@@ -50,6 +51,8 @@ use crate::port::Port;
 pub(crate) struct Endpoint {
     pub(crate) id: EndpointId,
     pub(crate) port: Port,
+    /// Only on the RoCEv2 device.
+    pub(crate) wire: Option<Box<ethernet::Wire>>,
     pub(crate) fabric: Fabric,
     pub(crate) inbox: Arc<Segment<Inbox>>,
     pub(crate) generation: Generation,
@@ -107,6 +110,7 @@ pub(crate) struct Attachment {
 impl Attachment {
     pub(crate) fn new(options: &Options) -> Result<Self> {
         let fabric = Fabric::open(options)?;
+        let interface = fabric.interface(options)?;
         fault::install()?;
         let watched = Watched::new()?;
         fabric.daemon_fd().map(|fd| watched.add(fd, Source::Daemon)).transpose()?;
@@ -115,7 +119,8 @@ impl Attachment {
         let Joined { id, mode, lid, door, bell, outbox, lifeline } = fabric.join(options)?;
         let endpoint = Arc::new(Endpoint {
             id,
-            port: Port::with_lid(lid),
+            port: interface.as_ref().map_or(Port::with_lid(lid), Port::on),
+            wire: interface.map(ethernet::Wire::new),
             fabric,
             inbox: door.inbox.clone(),
             generation: Generation::current(),

@@ -30,6 +30,7 @@ fn group_of(header: &Header, payload: Bytes<'_>) -> Option<Gid> {
 
 impl Endpoint {
     pub(crate) fn join_group(&self, pair: &Arc<Pair>, gid: Gid) -> Result<()> {
+        self.check_infiniband("multicast on RoCE")?;
         if pair.service() != Service::Ud || !gid.is_multicast() {
             return Err(Error::invalid(
                 "only a datagram queue pair can join, and only a multicast GID",

@@ -161,6 +161,7 @@ impl Pair {
                 "a queue pair that was connected to a port cannot be reset",
             ));
         }
+        let attributes = &endpoint.fit_to_wire(*attributes, mask)?;
         if mask.contains(Mask::PEER_QP)
             && endpoint.fabric.directory.is_local(attributes.address.lid)
         {

@@ -225,6 +225,10 @@ impl Host for Turn<'_> {
         peer.map_or(BASE_PAYLOAD as u32, |peer| peer.sending.lock().link.frame_size() as u32)
     }
 
+    fn wire_window(&self) -> Option<u32> {
+        self.endpoint.wire.as_ref().map(|wire| wire.interface.window)
+    }
+
     #[inline(always)]
     fn send(
         &self,

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use cordage_link::calls::{Mode, Reply, Request, SOCKET, SYSTEM_FABRIC};
 use cordage_link::directory::Directory;
+use cordage_link::ethernet::Ethernet;
 use cordage_link::inbox::Inbox;
 use cordage_link::names::{Name, Ticket};
 use cordage_link::status::Snapshot;
@@ -135,6 +136,9 @@ impl Fabric {
 
     /// The port that a device opened with these options would have. It brings a virtual host into being.
     pub fn port(&self, options: &Options) -> Result<Port> {
+        if let Some(interface) = self.interface(options)? {
+            return Ok(Port::on(&interface));
+        }
         if options.device >= crate::limits::MAX_DEVICES {
             return Err(Error::invalid("a host has at most 8 devices"));
         }
@@ -148,6 +152,23 @@ impl Fabric {
         }
         let lid = self.directory.lid_of(options.host.as_ref(), options.device);
         Ok(Port::with_lid(lid.ok_or(Error::full("the fabric's table of virtual hosts"))?))
+    }
+
+    /// The interface of the RoCEv2 device, if a daemon offers this process one.
+    pub fn ethernet(&self) -> Result<Option<Ethernet>> {
+        match self.daemon().map(|daemon| daemon.call(&Request::Ethernet)).transpose()? {
+            Some((Reply::Ethernet(interface), _)) => Ok(interface),
+            _ => Ok(None),
+        }
+    }
+
+    /// The same, if that is the device that these options ask for.
+    pub(crate) fn interface(&self, options: &Options) -> Result<Option<Ethernet>> {
+        let missing = || {
+            let why = "the RoCE device needs a daemon whose [roce] section admits this tenant";
+            Error::Daemon(libc::ENODEV, why.into())
+        };
+        (options.device == Options::ROCE).then(|| self.ethernet()?.ok_or_else(missing)).transpose()
     }
 
     /// The bytes that are free for its rings, and the bytes in all. Both are zero if there is no limit.

@@ -136,14 +136,14 @@ fn bind_twins(ours: &mut Id, theirs: &KernelId, wildcard: SocketAddr) -> Result<
     }
 }
 
-fn bind_address(command: Command) -> Result<Given, c_int> {
+pub fn bind_address(command: Command) -> Result<Given, c_int> {
     match command.code {
         RDMA_USER_CM_CMD_BIND_IP => Given::parse(&command.body::<rdma_ucm_bind_ip>().addr),
         _ => Given::parse(&command.body::<rdma_ucm_bind>().addr),
     }
 }
 
-fn resolve_addresses(command: Command) -> Result<(Given, Given), c_int> {
+pub fn resolve_addresses(command: Command) -> Result<(Given, Given), c_int> {
     if command.code == RDMA_USER_CM_CMD_RESOLVE_IP {
         let body = command.body::<rdma_ucm_resolve_ip>();
         Ok((Given::parse(&body.src_addr)?, Given::parse(&body.dst_addr)?))

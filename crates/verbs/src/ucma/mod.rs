@@ -11,6 +11,7 @@ mod command;
 mod convert;
 mod descriptors;
 mod entry;
+mod ethernet;
 mod kernel;
 mod table;
 mod wait;

@@ -17,6 +17,7 @@ use super::channel::{Channel, Mailbox, Notice, Pending};
 use super::command::{Command, Plain};
 use super::convert;
 use super::entry::{Entry, refused};
+use super::ethernet::Roce;
 use super::kernel::KernelChannel;
 
 /// The last handle given out. A forked child carries on from it, so its parent's handles name nothing.
@@ -29,6 +30,7 @@ pub struct Table {
     groups: BTreeMap<u32, Group>,
     /// Kept from the first id on, as librdmacm keeps its contexts.
     device: Option<Arc<Device>>,
+    roce: Roce,
 }
 
 /// An id's membership of a multicast group.
@@ -62,7 +64,10 @@ impl Table {
                 self.join(channel, command)
             }
             RDMA_USER_CM_CMD_LEAVE_MCAST => self.leave(channel, command),
-            _ => self.entry(channel, command.handle()?)?.serve(command),
+            _ => {
+                let handle = self.entry(channel, command.handle()?)?.mailbox.handle;
+                self.roce.serve(self.ids.get_mut(&handle).ok_or(ENOENT)?, command)
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 
 use cordage_abi::view::PORT_CAPABILITIES;
+use fabric::Ethernet;
 use fabric::limits::*;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -32,6 +33,7 @@ fn check_port(port: u32) -> Result<()> {
 
 fn limits(context: &Context) -> ibv_device_attr {
     let guid = context.device.port().guid;
+    let on_infiniband = |value| if context.device.ethernet().is_none() { value } else { 0 };
     ibv_device_attr {
         fw_ver: const { c_string("", env!("CARGO_PKG_VERSION")) },
         node_guid: guid.to_be(),
@@ -39,14 +41,14 @@ fn limits(context: &Context) -> ibv_device_attr {
         max_mr_size: u64::MAX,
         page_size_cap: !(rustix::param::page_size() as u64 - 1),
         // The GUID's prefix is locally administered, so it is no manufacturer's.
-        vendor_id: (guid >> 40) as u32,
+        vendor_id: (fabric::Port::EMBEDDED.guid >> 40) as u32,
         vendor_part_id: PART_ID,
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_UD_AV_PORT_ENFORCE
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN
             | IBV_DEVICE_SRQ_RESIZE
-            | IBV_DEVICE_XRC
+            | on_infiniband(IBV_DEVICE_XRC)
             | IBV_DEVICE_MEM_WINDOW
             | IBV_DEVICE_MEM_WINDOW_TYPE_2B
             | IBV_DEVICE_MEM_MGT_EXTENSIONS,
@@ -65,9 +67,9 @@ fn limits(context: &Context) -> ibv_device_attr {
         max_res_rd_atom: c_int::from(MAX_READS) * MAX_QUEUE_PAIRS as c_int,
         // They are atomic against the processor too, but UCX uses none unless it finds this value.
         atomic_cap: IBV_ATOMIC_HCA,
-        max_mcast_grp: MAX_GROUPS as c_int,
-        max_mcast_qp_attach: MAX_GROUP_MEMBERS as c_int,
-        max_total_mcast_qp_attach: (MAX_GROUPS * MAX_GROUP_MEMBERS) as c_int,
+        max_mcast_grp: on_infiniband(MAX_GROUPS as u32) as c_int,
+        max_mcast_qp_attach: on_infiniband(MAX_GROUP_MEMBERS as u32) as c_int,
+        max_total_mcast_qp_attach: on_infiniband((MAX_GROUPS * MAX_GROUP_MEMBERS) as u32) as c_int,
         max_srq: MAX_QUEUE_PAIRS as c_int,
         max_srq_wr: MAX_REQUESTS as c_int,
         max_srq_sge: MAX_PIECES as c_int,
@@ -122,7 +124,7 @@ pub unsafe fn port(
     check_port(port.into())?;
     let lid = context.device.port().lid;
     let is_up = context.device.is_port_up();
-    let attributes = ibv_port_attr {
+    let mut attributes = ibv_port_attr {
         state: if is_up { IBV_PORT_ACTIVE } else { PORT_DOWN },
         max_mtu: IBV_MTU_4096,
         active_mtu: IBV_MTU_4096,
@@ -140,6 +142,13 @@ pub unsafe fn port(
         link_layer: IBV_LINK_LAYER_INFINIBAND as u8,
         ..Default::default()
     };
+    if let Some(interface) = context.device.ethernet() {
+        attributes.active_mtu = interface.mtu() as u32;
+        attributes.gid_tbl_len = interface.addresses.len() as c_int;
+        attributes.port_cap_flags |= IBV_PORT_IP_BASED_GIDS;
+        attributes.link_layer = IBV_LINK_LAYER_ETHERNET as u8;
+        attributes.flags = IBV_QPF_GRH_REQUIRED as u8;
+    }
     // SAFETY: the caller's promise.
     unsafe { write_sized(result, size, &attributes) }
 }
@@ -158,6 +167,16 @@ pub fn speed(_: &Context, port: u32, result: Out<'_, u64>) -> Result<()> {
 
 fn entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry> {
     check_port(port)?;
+    if let Some(interface) = context.device.ethernet() {
+        let address = interface.addresses.get(index as usize).ok_or(INVALID)?;
+        return Ok(ibv_gid_entry {
+            gid: ibv_gid { raw: Ethernet::gid_of(*address).0 },
+            gid_index: index,
+            port_num: port,
+            gid_type: IBV_GID_TYPE_ROCE_V2,
+            ndev_ifindex: interface.index,
+        });
+    }
     require(index == 0, INVALID)?;
     let gid = ibv_gid { raw: context.device.port().gid.0 };
     Ok(ibv_gid_entry { gid, port_num: port, gid_type: IBV_GID_TYPE_IB, ..Default::default() })
@@ -168,10 +187,9 @@ pub fn gid(context: &Context, port: u8, index: c_int, result: Out<'_, [u8; 16]>)
     Ok(())
 }
 
-/// The type as sysfs names it, where zero is "IB/RoCE v1".
+/// The type as sysfs names it, where zero is "IB/RoCE v1" and one is "RoCE v2".
 pub fn gid_type(context: &Context, port: u8, index: u32, result: Out<'_, u32>) -> Result<()> {
-    entry(context, port.into(), index)?;
-    result.write(0);
+    result.write((entry(context, port.into(), index)?.gid_type == IBV_GID_TYPE_ROCE_V2).into());
     Ok(())
 }
 
@@ -195,9 +213,14 @@ pub unsafe fn gid_table(
     flags: u32,
     size: usize,
 ) -> Result<isize> {
-    require(room > 0, INVALID)?;
-    // SAFETY: the caller's promise.
-    unsafe { gid_entry(context, PORT.into(), 0, result, flags, size) }.map(|()| 1)
+    let count = context.device.ethernet().map_or(1, |interface| interface.addresses.len());
+    require(room >= count, INVALID)?;
+    for index in 0..count {
+        let place = result.wrapping_byte_add(index * size);
+        // SAFETY: the caller's promise of `room` entries of this size.
+        unsafe { gid_entry(context, PORT.into(), index as u32, place, flags, size)? };
+    }
+    Ok(count as isize)
 }
 
 pub fn pkey(_: &Context, port: u8, index: c_int, result: Out<'_, u16>) -> Result<()> {
