@@ -1,0 +1,183 @@
+//! One end's handle on a channel.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::time::Duration;
+
+use cordage_ring::Segment;
+use rustix::thread::futex::{self, Flags};
+
+use crate::cursors::Cursors;
+use crate::layout::{Lane, Layout};
+use crate::{Home, Reason, now};
+
+/// One end of a channel. It has no state of its own, so any number of processes may hold that end.
+#[derive(Debug)]
+pub struct Channel {
+    pub(crate) layout: Segment<Layout>,
+    pub(crate) home: &'static Home,
+    /// The index of the lane that it writes.
+    pub(crate) end: usize,
+}
+
+/// How much of the stream had arrived, and by which way, when a reader was told of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mark {
+    /// The bytes in all, up to the last that was put in the ring. A recall does not change it.
+    pub stream: u64,
+    /// Those of them that came by TCP.
+    pub by_tcp: u64,
+}
+
+/// Written bytes that have not been read, for telling whether the reader is moving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outstanding {
+    tail: u64,
+    reads: u32,
+}
+
+impl Channel {
+    #[inline]
+    pub(crate) fn outbound(&self) -> &Lane {
+        &self.layout.front.lanes[self.end & 1]
+    }
+
+    #[inline]
+    pub(crate) fn inbound(&self) -> &Lane {
+        &self.layout.front.lanes[!self.end & 1]
+    }
+
+    /// The cursors of the direction that this end reads.
+    #[inline]
+    pub fn incoming(&self) -> &Cursors {
+        &self.inbound().cursors
+    }
+
+    /// The cursors of the direction that this end writes.
+    #[inline]
+    pub fn outgoing(&self) -> &Cursors {
+        &self.outbound().cursors
+    }
+
+    /// The kernel's name for this end's socket.
+    pub fn cookie(&self) -> u64 {
+        self.layout.front.head.cookies[self.end & 1].load(Relaxed)
+    }
+
+    /// Whether both ends have joined, and neither has given the channel up.
+    #[inline]
+    pub fn is_usable(&self) -> bool {
+        let head = &self.layout.front.head;
+        head.paired.load(Acquire) != 0 && head.retired.load(Relaxed) == 0
+    }
+
+    /// Whether a write might use the ring.
+    #[inline]
+    pub fn may_send(&self) -> bool {
+        self.outbound().terms.invited.load(Acquire) != 0 && self.is_usable()
+    }
+
+    /// Whether bytes are in the ring for this end, or could be put there.
+    #[inline]
+    pub fn may_receive(&self) -> bool {
+        self.inbound().terms.invited.load(SeqCst) != 0 || self.is_readable()
+    }
+
+    /// Whether there is something to read that the socket does not show.
+    #[inline]
+    pub fn is_readable(&self) -> bool {
+        self.incoming().pending() != 0
+    }
+
+    /// `None` unless the channel [is readable](Self::is_readable).
+    pub fn mark(&self) -> Option<Mark> {
+        let cursors = self.incoming();
+        self.is_readable().then(|| self.mark_of(cursors))
+    }
+
+    /// The mark of the bytes that were last in the ring.
+    pub fn last_mark(&self) -> Mark {
+        self.await_recall();
+        self.mark_of(self.incoming())
+    }
+
+    fn mark_of(&self, cursors: &Cursors) -> Mark {
+        let (head, by_tcp) = (cursors.head(), cursors.anchor());
+        Mark { stream: by_tcp.wrapping_add(head).wrapping_sub(cursors.recalled()), by_tcp }
+    }
+
+    /// What this end has written and the other has not read.
+    pub fn outstanding(&self) -> Option<Outstanding> {
+        let lane = self.outbound();
+        (lane.cursors.pending() != 0).then(|| Outstanding {
+            tail: lane.cursors.tail(),
+            reads: lane.reader.reads.load(Relaxed),
+        })
+    }
+
+    /// Whether the reader has asked for the outstanding bytes by TCP.
+    pub fn is_wanted(&self) -> bool {
+        self.outbound().terms.wanted.load(SeqCst) != 0
+    }
+
+    /// Gives the channel up for good, in both directions. What is in it is still read or recalled.
+    pub fn retire(&self, reason: Reason) {
+        let head = &self.layout.front.head;
+        if head.retired.compare_exchange(0, reason.number(), SeqCst, Relaxed).is_ok() {
+            self.home.count(reason);
+        }
+        self.layout.front.lanes.iter().for_each(|lane| lane.terms.invited.store(0, SeqCst));
+    }
+
+    /// Asks the writer to send what is unread by TCP, if anything is.
+    pub fn summon(&self) {
+        if self.is_readable() {
+            self.inbound().terms.wanted.store(1, SeqCst);
+            self.home.summon();
+        }
+    }
+
+    /// Has this end's bytes come by TCP until it next reads, those that are unread now included.
+    pub fn turn_away(&self) {
+        self.inbound().terms.invited.store(0, SeqCst);
+        self.summon();
+    }
+
+    /// After [`Channel::turn_away`]: waits until the ring is empty, `deadline` passes, or the writer
+    /// `has_ended`. True if it is empty.
+    pub fn await_empty(&self, deadline: Duration, mut has_ended: impl FnMut() -> bool) -> bool {
+        let mut pause = Duration::from_micros(20);
+        while self.is_readable() && now() < deadline && !has_ended() {
+            let _ = pause.try_into().map(|pause| rustix::thread::nanosleep(&pause));
+            pause = (pause * 2).min(Duration::from_millis(5));
+            self.summon();
+        }
+        !self.is_readable()
+    }
+
+    /// Waits out a recall, which is one system call unless its writer has stopped or died.
+    pub(crate) fn await_recall(&self) {
+        if self.incoming().is_recalling() {
+            let deadline = now() + Duration::from_millis(200);
+            while self.incoming().is_recalling() && now() < deadline {
+                rustix::thread::sched_yield();
+            }
+        }
+    }
+
+    /// Notes a read, for a writer that waits for room.
+    #[inline]
+    pub(crate) fn note_read(&self) {
+        let lane = self.inbound();
+        lane.reader.reads.fetch_add(1, SeqCst);
+        if lane.terms.stalled.load(SeqCst) != 0 {
+            let _ = futex::wake(&lane.reader.reads, Flags::empty(), 1);
+        }
+    }
+
+    /// Lets go of the channel, and removes it if nobody else holds it.
+    pub fn close(self) {
+        let (home, cookie) = (self.home, self.cookie());
+        drop(self);
+        home.tidy(cookie);
+    }
+}

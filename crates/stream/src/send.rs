@@ -1,0 +1,312 @@
+//! Writing to a channel.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use cordage_ring::{Bytes, Space};
+use rustix::thread::futex::{self, Flags};
+
+use crate::layout::{LARGE, SMALL};
+use crate::{Channel, Patience, Source, Turn, Wire, now};
+
+/// A write up to this size is its own doorbell: if the reader sleeps, all of it goes by TCP.
+const WHOLE: usize = 4096;
+/// The reader may start on a long write after this much.
+const CHUNK: u64 = 32 << 10;
+/// One turn at the lock moves at most this much, so that signals and other writers get theirs.
+const TURN: usize = 1 << 20;
+/// How long a full ring is waited on while the reader does not move. The socket has far more room.
+const BLOCKING_WAIT: Duration = Duration::from_millis(5);
+const NONBLOCKING_WAIT: Duration = Duration::from_micros(500);
+
+/// How a turn at writing ended. The source says how far it got.
+#[derive(Debug)]
+pub enum Sent<'a> {
+    /// The next turn, if anything is left, may use the ring again.
+    Ring,
+    /// The next bytes are to be written to the socket, while this is held.
+    Socket(Detour<'a>),
+    /// As `Socket`, but a signal is waiting, so the call must not block.
+    Interrupted(Detour<'a>),
+    /// The socket is full, and the ring's bytes must go first. Try again when it is writable.
+    Full,
+}
+
+/// Keeps other writers out of the ring, since bytes of TCP's may come at any moment.
+#[derive(Debug)]
+pub struct Detour<'a>(&'a Channel);
+
+impl Drop for Detour<'_> {
+    fn drop(&mut self) {
+        self.0.outbound().writer.detours.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Why the ring takes no more.
+enum Stop {
+    Declined,
+    Signalled,
+}
+
+impl Channel {
+    /// Takes a turn at writing `source`.
+    #[inline]
+    pub fn send(&self, wire: &mut impl Wire, source: &mut impl Source) -> Sent<'_> {
+        let held = self.outbound().writing.lock();
+        let stop = match held.as_ref().map(|_| self.fill(wire, source)) {
+            Some(Ok(())) => return Sent::Ring,
+            Some(Err(stop)) => stop,
+            None => Stop::Declined,
+        };
+        if held.is_some() && !self.recall_locked(wire) {
+            return Sent::Full;
+        }
+        match stop {
+            Stop::Declined => Sent::Socket(self.detour()),
+            Stop::Signalled => Sent::Interrupted(self.detour()),
+        }
+    }
+
+    /// Sends what is unread by TCP, so that the socket can be used directly while the result is held.
+    /// `None` if it is too full for that.
+    pub fn recall(&self, wire: &mut impl Wire) -> Option<Detour<'_>> {
+        let held = self.outbound().writing.lock();
+        (held.is_none() || self.recall_locked(wire)).then(|| self.detour())
+    }
+
+    /// As [`Channel::recall`], for bytes that the reader has asked for or has `neglected`. It leaves
+    /// them to a writer that is at work.
+    pub fn deliver(&self, wire: &mut impl Wire, neglected: bool) {
+        if let Some(_held) = self.outbound().writing.try_lock() {
+            if neglected {
+                self.withdraw();
+            }
+            self.recall_locked(wire);
+        }
+    }
+
+    /// Gives back the memory of a ring that has grown. False if it is in use.
+    pub fn shrink(&self) -> bool {
+        let (held, cursors) = (self.outbound().writing.try_lock(), self.outgoing());
+        let idle = held.is_some() && cursors.pending() == 0;
+        if idle && cursors.size() > SMALL {
+            let ring = self.layout.ring(self.end, cursors.size());
+            cursors.set_size(SMALL);
+            self.layout.discard(ring);
+        }
+        idle
+    }
+
+    /// Has the socket's room measured again before the ring is next used.
+    pub fn forget_room(&self) {
+        self.outbound().writer.room.store(0, Relaxed);
+    }
+
+    fn detour(&self) -> Detour<'_> {
+        self.outbound().writer.detours.fetch_add(1, SeqCst);
+        Detour(self)
+    }
+
+    fn withdraw(&self) {
+        let terms = &self.outbound().terms;
+        terms.neglected.store(1, Relaxed);
+        terms.invited.store(0, SeqCst);
+    }
+
+    #[inline]
+    fn fill(&self, wire: &mut impl Wire, source: &mut impl Source) -> Result<(), Stop> {
+        let (lane, cursors) = (self.outbound(), self.outgoing());
+        if !self.may_send() || lane.writer.detours.load(SeqCst) != 0 || cursors.is_recalling() {
+            return Err(Stop::Declined);
+        }
+        let rest = source.left().saturating_sub(TURN);
+        let mut capacity = self.open(wire, source, 0)?;
+        while source.left() > rest {
+            let reads = lane.reader.reads.load(SeqCst);
+            let free = capacity.saturating_sub(cursors.pending());
+            // A small write goes in whole, as it would into the socket.
+            if free >= source.left().min(WHOLE).min(capacity as usize) as u64 {
+                let len = free.min(CHUNK).min(source.left() as u64) as usize;
+                if self.put(source, len) || lane.terms.invited.load(SeqCst) == 0 {
+                    // The reader fell asleep or left meanwhile, and may have missed those.
+                    if !self.recall_locked(wire) {
+                        return Ok(());
+                    }
+                    return if source.left() == 0 { Ok(()) } else { Err(Stop::Declined) };
+                }
+            } else if capacity == cursors.size().max(SMALL) && self.can_grow(2 * capacity) {
+                // Only an empty ring can grow.
+                if !self.recall_locked(wire) || cursors.pending() != 0 {
+                    return Err(Stop::Declined);
+                }
+                capacity = self.open(wire, source, 4 * capacity)?;
+            } else {
+                self.await_read(wire, reads)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies `len` bytes in. True if a sleeper may never see them.
+    #[inline]
+    fn put(&self, source: &mut impl Source, len: usize) -> bool {
+        let (cursors, head) = (self.outgoing(), self.outgoing().head());
+        for space in self.layout.space(self.end, cursors.size(), head, len) {
+            source.give(space);
+        }
+        cursors.publish(head.wrapping_add(len as u64))
+    }
+
+    fn can_grow(&self, size: u64) -> bool {
+        size <= LARGE && self.layout.populate(self.layout.ring(self.end, size)).is_ok()
+    }
+
+    /// Makes the ring the stream's continuation, and returns how much it may hold. An empty one grows
+    /// to `least` and to suit the source. A sleeping reader is sent the source's first byte.
+    #[inline]
+    fn open(
+        &self,
+        wire: &mut impl Wire,
+        source: &mut impl Source,
+        least: u64,
+    ) -> Result<u64, Stop> {
+        let (lane, cursors) = (self.outbound(), self.outgoing());
+        let capacity = || cursors.size().clamp(SMALL, LARGE).min(lane.writer.room.load(Relaxed));
+        let empty = cursors.pending() == 0;
+        let asleep = empty && cursors.has_sleepers();
+        if asleep {
+            if source.left() <= WHOLE {
+                return Err(Stop::Declined);
+            }
+            wire.hold_signals();
+        }
+        let sending = wire.sending().filter(|sending| sending.established).ok_or(Stop::Declined)?;
+        if sending.written != cursors.anchor() || lane.writer.room.load(Relaxed) == 0 {
+            // Somebody has written to the socket behind unread bytes, if there are any.
+            if cursors.pending() != 0 {
+                return Err(Stop::Declined);
+            }
+            self.move_anchor(wire)?;
+        }
+        let wanted = least.max(2 * source.left() as u64).min(LARGE);
+        if empty && wanted > cursors.size().max(SMALL) {
+            let size = wanted.max(4096).next_power_of_two();
+            if self.can_grow(size) {
+                cursors.set_size(size);
+            } else if least != 0 {
+                return Err(Stop::Declined);
+            }
+        }
+        if asleep && cursors.has_sleepers() {
+            self.ring_bell(wire, source, capacity())?;
+        }
+        Ok(capacity())
+    }
+
+    /// Lets the socket's backlog drain, and then puts the empty ring after all that it has sent.
+    #[cold]
+    fn move_anchor(&self, wire: &mut impl Wire) -> Result<(), Stop> {
+        let lane = self.outbound();
+        let mut pushed = false;
+        loop {
+            let reads = lane.reader.reads.load(SeqCst);
+            let sending = wire.sending().ok_or(Stop::Declined)?;
+            if !sending.backlog {
+                let room = wire.room(sending.written).filter(|room| *room >= SMALL);
+                lane.writer.room.store(room.ok_or(Stop::Declined)?, Relaxed);
+                lane.cursors.set_anchor(sending.written);
+                return Ok(());
+            }
+            match std::mem::replace(&mut pushed, true) {
+                false => wire.push(),
+                true => self.await_read(wire, reads)?,
+            }
+        }
+    }
+
+    /// Sends one byte by TCP. The chunk after it is in the ring first, so one read gets both.
+    #[cold]
+    fn ring_bell(
+        &self,
+        wire: &mut impl Wire,
+        source: &mut impl Source,
+        capacity: u64,
+    ) -> Result<(), Stop> {
+        let (cursors, mut first) = (self.outgoing(), [0]);
+        source.give(Space::from(&mut first[..]));
+        let len = capacity.min(2 * CHUNK).min(source.left() as u64) as usize;
+        let anchor = cursors.anchor();
+        cursors.set_anchor(anchor.wrapping_add(1));
+        self.put(source, len);
+        if wire.send([Bytes::from(&first[..]), Bytes::from(&[][..])]) == 1 {
+            return Ok(());
+        }
+        // The reader cannot have started on the chunk, since it has not had the byte before it.
+        let unread = cursors.begin_recall();
+        cursors.end_recall(unread, unread.len);
+        cursors.set_anchor(anchor);
+        source.rewind(len + 1);
+        Err(Stop::Declined)
+    }
+
+    /// Waits until the count of reads is no longer `reads`.
+    fn await_read(&self, wire: &mut impl Wire, reads: u32) -> Result<(), Stop> {
+        let lane = self.outbound();
+        let moved = || lane.reader.reads.load(SeqCst) != reads;
+        let start = now();
+        if let Some(mut spin) = { Patience::NEW }.spin(Some(Duration::from_micros(50))) {
+            while !moved() {
+                match spin.turn() {
+                    Turn::Look => {}
+                    Turn::Pause => {
+                        wire.hold_signals();
+                        spin.give_way();
+                    }
+                    Turn::Over => break,
+                }
+            }
+        }
+        if !moved() {
+            wire.hold_signals();
+            let limit = if wire.is_blocking() { BLOCKING_WAIT } else { NONBLOCKING_WAIT };
+            let left = (start + limit).saturating_sub(now()).try_into().unwrap_or_default();
+            lane.terms.stalled.store(1, SeqCst);
+            let _ = futex::wait(&lane.reader.reads, Flags::empty(), reads, Some(&left));
+            lane.terms.stalled.store(0, SeqCst);
+            if wire.is_signalled() {
+                return Err(Stop::Signalled);
+            }
+        }
+        if !moved() {
+            self.withdraw();
+        }
+        if self.may_send() { Ok(()) } else { Err(Stop::Declined) }
+    }
+
+    /// False if bytes remain that must be sent before any others, and the socket is full.
+    fn recall_locked(&self, wire: &mut impl Wire) -> bool {
+        let cursors = self.outgoing();
+        if cursors.pending() == 0 && !cursors.is_recalling() {
+            return true;
+        }
+        wire.hold_signals();
+        self.outbound().terms.wanted.store(0, SeqCst);
+        let Some(sending) = wire.sending() else { return true };
+        if cursors.is_recalling() {
+            // A writer died in the middle of this, and the kernel knows how far it got.
+            let unread = cursors.begin_recall();
+            cursors.end_recall(unread, sending.written.wrapping_sub(unread.anchor).min(unread.len));
+        }
+        if sending.written != cursors.anchor() {
+            // Later bytes are in the socket already, so these can only be read from the ring.
+            return true;
+        }
+        let unread = cursors.begin_recall();
+        let pieces = self.layout.bytes(self.end, unread, unread.len.min(LARGE) as usize);
+        let sent = if unread.len == 0 { 0 } else { wire.send(pieces) as u64 };
+        cursors.end_recall(unread, sent);
+        // What has just been queued took some of the room, so it is measured again.
+        self.forget_room();
+        sent == unread.len || wire.sending().is_none()
+    }
+}
