@@ -4,6 +4,7 @@ mod capture;
 mod daemon;
 mod doctor;
 mod fault;
+mod metrics;
 mod policy;
 mod run;
 mod status;
@@ -32,6 +33,8 @@ enum Command {
     Status(status::Options),
     /// Watch rates, latency and trouble live, by tenant, process and queue pair
     Top(top::Options),
+    /// Print or serve a fabric's figures for Prometheus
+    Metrics(metrics::Options),
     /// Break running programs' devices by rules: add, list or clear them
     Fault(fault::Options),
     /// Record running programs' traffic as pcapng, for Wireshark and tshark
@@ -71,6 +74,7 @@ fn main() -> ExitCode {
         }
         Command::Status(options) => (status::status(options), 1),
         Command::Top(options) => (top::top(options), 1),
+        Command::Metrics(options) => (metrics::metrics(options), 1),
         Command::Fault(options) => (fault::fault(options), 1),
         Command::Capture(options) => (capture::capture(options), 1),
         Command::Doctor(options) => (doctor::doctor(options), 1),

@@ -25,6 +25,7 @@ mod paths;
 mod port;
 mod process;
 mod skip;
+mod terminal;
 mod wait;
 
 pub use c_program::CProgram;
@@ -37,4 +38,5 @@ pub use paths::{repository, target_dir};
 pub use process::{Output, Process};
 pub use rustix::process::Signal;
 pub use skip::{have_program, is_root, skip};
+pub use terminal::Terminal;
 pub use wait::wait_until;

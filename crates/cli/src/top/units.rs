@@ -29,16 +29,13 @@ pub fn show(value: f64, unit: Unit) -> String {
     }
 }
 
-/// Reads `--interval`.
+/// Reads `--interval`. A number alone is seconds, as for other programs of this kind.
 pub fn interval(text: &str) -> Result<Duration, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let (number, scale) = match text.strip_suffix("ms") {
-        Some(number) => (number, 1e-3),
-        None => (text.strip_suffix('s').unwrap_or(&text), 1.0),
-    };
-    let seconds = number.trim_end().parse().ok().map(|number: f64| number * scale);
-    let seconds = seconds.filter(|seconds| (0.1..=60.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("write a time from 100ms to 60s")
+    let is_bare = text.trim().ends_with(|last: char| last.is_ascii_digit());
+    let time =
+        cordage_units::duration(&format!("{}{}", text.trim(), if is_bare { "s" } else { "" }));
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(60);
+    time.ok().filter(|time| allowed.contains(time)).ok_or("write a time from 100ms to 60s")
 }
 
 #[cfg(test)]

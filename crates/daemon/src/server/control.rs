@@ -46,6 +46,12 @@ impl Server {
                 let config = read_config(&path)?;
                 let same_user = config.daemon.user == self.fabric.governor.config().daemon.user;
                 ensure!(same_user, "{path:?}: the daemon's user cannot change without a restart");
+                let door =
+                    |config: &Config| config.metrics.clone().map(|it| (it.listen, it.token_file));
+                ensure!(
+                    door(&config) == door(self.fabric.governor.config()),
+                    "{path:?}: the metrics' address and token file cannot change without a restart"
+                );
                 self.apply(config).map(|()| format!("reloaded {path:?}"))
             });
         let reloaded = reloaded.context("the running policy stays as it is");

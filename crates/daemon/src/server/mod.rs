@@ -2,6 +2,7 @@
 
 mod clients;
 mod control;
+mod metrics;
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
@@ -43,6 +44,7 @@ enum Kind {
     Listener,
     Connection,
     Bell,
+    Metrics,
 }
 
 struct Poller(OwnedFd);
@@ -68,6 +70,7 @@ struct Server {
     poller: Poller,
     signals: SignalFd,
     workshop: Option<Workshop>,
+    scrapes: Option<metrics::Scrapes>,
     /// The common socket has key 0.
     listeners: HashMap<u32, Listener>,
     last_listener: u32,
@@ -94,6 +97,7 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
         poller: Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?),
         signals: SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
         workshop: None,
+        scrapes: None,
         listeners: HashMap::new(),
         last_listener: 0,
         clients: Clients::default(),
@@ -106,10 +110,12 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
     };
     server.poller.add(&server.signals, Kind::Signal, 0, EventFlags::IN)?;
     server.apply(config)?;
+    let exporter = server.bind_metrics()?;
     server.listen(0, Listener::bind(&directory.join(SOCKET), 0o755)?)?;
 
     let loader = server.fabric.authority.loader().cloned().map_err(str::to_owned);
     privileges::drop_all(user, loader.is_ok())?;
+    exporter.map(|exporter| server.serve_metrics(exporter)).transpose()?;
     match loader {
         Ok(loader) => {
             let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -190,8 +196,14 @@ impl Server {
         };
         for event in events {
             let (kind, key) = (event.data.u64() >> 32, event.data.u64() as u32);
-            match [Kind::Signal, Kind::Workshop, Kind::Listener, Kind::Connection, Kind::Bell]
-                [kind as usize]
+            match [
+                Kind::Signal,
+                Kind::Workshop,
+                Kind::Listener,
+                Kind::Connection,
+                Kind::Bell,
+                Kind::Metrics,
+            ][kind as usize]
             {
                 Kind::Bell => {
                     EndpointId::new(key).into_iter().for_each(|id| self.fabric.wake(now(), id))
@@ -199,6 +211,7 @@ impl Server {
                 Kind::Connection => self.serve_client(key),
                 Kind::Listener => self.accept(key),
                 Kind::Workshop => self.collect_gates(),
+                Kind::Metrics => self.answer_scrapes(),
                 Kind::Signal => self.take_signals()?,
             }
         }

@@ -1,5 +1,6 @@
 //! The daemon's config file.
 
+mod metrics;
 mod parse;
 mod render;
 mod value;
@@ -10,6 +11,7 @@ use serde::{Serialize, Serializer};
 
 use crate::tables::allow;
 use cordage_units as units;
+pub use metrics::Metrics;
 pub(crate) use units::MIN_RATE;
 pub use value::ConfigError;
 pub(crate) use value::quote;
@@ -36,6 +38,8 @@ pub struct Config {
     pub daemon: Daemon,
     /// The `[device]` section.
     pub device: Device,
+    /// The `[metrics]` section.
+    pub metrics: Option<Metrics>,
     /// In the file's order.
     pub tenants: Vec<Tenant>,
 }

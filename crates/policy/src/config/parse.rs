@@ -7,8 +7,8 @@ use toml::de::DeValue;
 
 use super::value::{Result, Value, document, quote};
 use super::{
-    BURST_NS, Config, ConfigError, Daemon, MAX_LEN, Mode, Name, Operations, OtherUsers, Principal,
-    Priority, Rate, Reach, Tenant, units,
+    BURST_NS, Config, ConfigError, Daemon, MAX_LEN, Metrics, Mode, Name, Operations, OtherUsers,
+    Principal, Priority, Rate, Reach, Tenant, units,
 };
 use crate::tables::{SLOTS, TENANTS};
 
@@ -31,8 +31,8 @@ impl Config {
         }
         let text = text.trim_start_matches('\u{feff}');
         let document = document(text)?;
-        let [daemon, device, tenants] = Value::new(text, "", &document)
-            .fields("at the top level", ["daemon", "device", "tenant"])?;
+        let [daemon, device, metrics, tenants] = Value::new(text, "", &document)
+            .fields("at the top level", ["daemon", "device", "metrics", "tenant"])?;
         let tenants = tenants.map_or(Ok(Vec::new()), |tenants| match tenants.inner {
             DeValue::Table(_) => tenants.entries(),
             _ => Err(tenants.error("write each tenant as a section [tenant.NAME]")),
@@ -52,6 +52,8 @@ impl Config {
             let [rate] = device.fields("in [device]", ["rate"])?;
             config.device.rate = optional(rate, |rate| rate.quantity(units::rate))?;
         }
+        config.metrics =
+            optional(metrics, |it| Metrics::parse(it, |user| parser.principal(user, false)))?;
         for section in tenants {
             let tenant = parser.tenant(section, &config)?;
             config.tenants.push(tenant);

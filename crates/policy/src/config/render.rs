@@ -100,6 +100,11 @@ impl Display for Config {
         };
         row(f, "other users", Some(others))?;
         row(f, "device rate", Some(self.device.rate.map_or("unlimited".into(), show_rate)))?;
+        if let Some(metrics) = &self.metrics {
+            row(f, "metrics", Some(metrics.listen))?;
+            row(f, "token file", metrics.token_file.as_ref().map(|path| path.display()))?;
+            row(f, "readers", list(&metrics.readers, ", "))?;
+        }
         self.tenants.iter().try_for_each(|tenant| self.show_tenant(f, tenant))
     }
 }
