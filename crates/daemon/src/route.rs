@@ -11,7 +11,7 @@ use cordage_link::calls::Progress;
 use cordage_link::inbound::{Arrival, Inbound, Step};
 use cordage_link::outbound::{Outbound, Pushed, copy_of};
 use cordage_link::record::tag;
-use cordage_link::{Door, EndpointId, inbox};
+use cordage_link::{Door, EndpointId};
 use cordage_policy::{Crossing, Frame, Verdict};
 use cordage_ring::{Bytes, Space};
 use cordage_transport::Denied;
@@ -289,7 +289,7 @@ impl Route {
     pub(crate) fn promote(&mut self) -> bool {
         let Delivery { source, target, link, .. } = &mut self.delivery;
         if !link.has_dedicated()
-            && let Some(slot) = inbox::claim(&target.inbox.head.dedicated_owners, *source)
+            && let Some(slot) = target.inbox.claim_dedicated(*source)
         {
             link.set_dedicated(slot);
         }

@@ -4,6 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use cordage_link::calls::{Mode, SOCKET, SYSTEM_FABRIC};
+use cordage_link::pool::MAX_BUDGET;
 use cordage_link::ports::HostName;
 
 use crate::error::{Error, Result};
@@ -20,6 +21,9 @@ pub struct Options {
     /// Whether WRITE and READ may use `process_vm_writev` and `process_vm_readv`, from this process
     /// and into it.
     pub shortcuts: bool,
+    /// The bytes that the large rings of busy links into this process may take. It is used in steps of
+    /// 512 KiB, up to the default of 8 MiB.
+    pub pool: u64,
     /// The virtual host to be on, which has LIDs and GIDs of its own. `None` is the real host.
     pub host: Option<HostName>,
     /// Which of the host's devices to open, below [`MAX_DEVICES`](crate::limits::MAX_DEVICES), or
@@ -29,7 +33,7 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fabric: None, mode: None, shortcuts: true, host: None, device: 0 }
+        Self { fabric: None, mode: None, shortcuts: true, pool: MAX_BUDGET, host: None, device: 0 }
     }
 }
 
@@ -58,7 +62,10 @@ impl Options {
                 "CORDAGE_HOST must be 1 to 32 letters, digits, dots, hyphens and underscores",
             )
         })?;
-        Ok(Self { fabric, mode, shortcuts, host, ..Self::default() })
+        let pool = env::var_os("CORDAGE_POOL").filter(|size| !size.is_empty());
+        let pool = pool.map_or(Ok(MAX_BUDGET), |size| cordage_units::size(&size.to_string_lossy()));
+        let pool = pool.map_err(|_| Error::invalid("CORDAGE_POOL must be a size, such as 2MiB"))?;
+        Ok(Self { fabric, mode, shortcuts, pool, host, ..Self::default() })
     }
 
     /// The fabric directory that these options lead to now.

@@ -4,5 +4,6 @@ pub use cordage_link::cgroup::CgroupStatus;
 pub use cordage_link::latency::Latency;
 pub use cordage_link::section::{Audience, Figure, Row, Section};
 pub use cordage_link::status::{
-    Account, EndpointStatus, LinkStatus, QueuePairStatus, Snapshot, TenantStatus, Traffic,
+    Account, EndpointStatus, LinkStatus, PoolStatus, QueuePairStatus, Snapshot, TenantStatus,
+    Traffic,
 };

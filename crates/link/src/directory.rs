@@ -7,6 +7,7 @@ use cordage_transport::frame::MASK_24;
 
 use crate::EndpointId;
 use crate::cgroup::Cgroups;
+use crate::mailbox::Mailroom;
 use crate::names::Names;
 use crate::ports::{self, DEFAULT_LID, HostName, MAX_DEVICES, VirtualHosts};
 
@@ -27,6 +28,8 @@ pub struct Directory {
     owners: [AtomicU32; BLOCKS],
     pub names: Names,
     pub virtual_hosts: VirtualHosts,
+    /// Unlike the rest it is sparse, so it comes last. A daemon's is not used.
+    pub mailroom: Mailroom,
 }
 
 // SAFETY: `repr(C)`, and atomics only.

@@ -37,6 +37,7 @@ impl Door {
     pub fn free_dedicated(&self, slot: usize) {
         self.inbox.discard(&self.inbox.dedicated[slot].0);
         self.inbox.head.dedicated_controls[slot].reset();
+        self.inbox.head.pool.note_demotion();
         self.inbox.head.dedicated_owners[slot].store(0, Ordering::Release);
     }
 

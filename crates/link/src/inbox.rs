@@ -16,6 +16,7 @@ use crate::bitmap::{self, Bitmap};
 use crate::calls::Quota;
 use crate::directory::BLOCK;
 use crate::latency::{Lasting, Recent};
+use crate::pool::Pool;
 use crate::{EndpointId, MAGIC};
 
 pub const MAX_QUEUE_PAIRS: u32 = 1 << 17;
@@ -75,6 +76,7 @@ pub struct Head {
     pub retired: Counts,
     /// That of all its queue pairs, past and present.
     pub latency: Lasting,
+    pub pool: Pool,
     pub attention: Attention,
     /// The lanes that may have something to read.
     pub marks: Bitmap,

@@ -11,6 +11,7 @@ use cordage_ring::{Bytes, Corrupt, Producer, Space};
 use cordage_transport::Denied;
 use cordage_transport::frame::{BASE_PAYLOAD, Header};
 
+use crate::mailbox::Correspondence;
 use crate::record::{DEDICATED_PAYLOAD, GAP, tag};
 use crate::stores::{BULK, Stores};
 use crate::{Door, clock, inbox};
@@ -76,6 +77,8 @@ impl Lane {
 pub struct Outbound {
     lane: Option<Lane>,
     dedicated: Option<Dedicated>,
+    /// The way until there is a lane, if there is one.
+    mail: Option<Correspondence>,
     /// The bytes written to rings that have since been given up.
     written_before: u64,
     stores: Stores,
@@ -91,6 +94,21 @@ impl Outbound {
         // The reader meets the sender when it next looks, and from then on will notice its end.
         door.inbox.head.marks.add(index);
         self.lane = Some(Lane { door, index, producer });
+    }
+
+    /// Starts in the receiver's mailbox.
+    pub fn set_mail(&mut self, mail: Correspondence) {
+        self.mail = Some(mail);
+    }
+
+    /// The way through the mailbox, while that is in use.
+    pub fn mail(&mut self) -> Option<&mut Correspondence> {
+        self.mail.as_mut()
+    }
+
+    /// Leaves the mailbox for good.
+    pub fn end_mail(&mut self) {
+        self.written_before += self.mail.take().map_or(0, |mail| mail.progress().0);
     }
 
     /// Where the lane is.
@@ -150,9 +168,13 @@ impl Outbound {
             .iter()
             .map(|lane| &lane.producer)
             .chain(self.dedicated.iter().map(|it| &it.producer));
-        rings.fold((self.written_before, self.written_before), |(written, read), ring| {
-            (written + ring.written(), read + ring.written() - ring.unread().unwrap_or(0))
-        })
+        let (posted, collected) = self.mail.as_ref().map_or((0, 0), Correspondence::progress);
+        rings.fold(
+            (self.written_before + posted, self.written_before + collected),
+            |(written, read), ring| {
+                (written + ring.written(), read + ring.written() - ring.unread().unwrap_or(0))
+            },
+        )
     }
 
     /// Whether all that was pushed has been read.
@@ -245,7 +267,7 @@ impl Outbound {
             // A frame that was cut for a ring that has just been given up is cut again.
             (None, Some(_)) if len > 64 + BASE_PAYLOAD => return Pushed::Full,
             (None, Some(Lane { producer, door, index })) => (producer, Some((door, *index))),
-            (None, None) => return Pushed::Lost,
+            (None, None) => return self.post(tag, len, fill),
         };
         let pushed = producer.push(
             tag,
@@ -265,6 +287,18 @@ impl Outbound {
                 Pushed::Lost
             }
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post(
+        &mut self,
+        tag: u8,
+        len: usize,
+        fill: impl FnOnce(Space<'_>, &mut Stores) -> Result<(), Denied>,
+    ) -> Pushed {
+        let (Some(mail), mut fill) = (&mut self.mail, Some(fill)) else { return Pushed::Lost };
+        mail.push(tag, len, &mut |space| fill.take().ok_or(Denied)?(space, &mut self.stores))
     }
 
     /// Puts the marker that leads to the dedicated ring in the lane; false if there is no room.
@@ -291,6 +325,8 @@ impl Outbound {
             self.call_gate();
         } else if let Some(lane) = &self.lane {
             lane.door.notify();
+        } else if let Some(mail) = &mut self.mail {
+            mail.notify();
         }
     }
 
@@ -336,7 +372,7 @@ impl Outbound {
     #[cold]
     fn break_off(&mut self) {
         self.written_before = self.progress().0;
-        (self.lane, self.dedicated) = (None, None);
+        (self.lane, self.dedicated, self.mail) = (None, None, None);
     }
 
     /// Asks the reader to ring when it has made room. The caller then tries once more.

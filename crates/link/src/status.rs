@@ -12,6 +12,7 @@ use crate::cgroup::CgroupStatus;
 use crate::directory::Directory;
 use crate::inbox::{Counts, Extra, Inbox, Record};
 use crate::latency::Latency;
+pub use crate::pool::PoolStatus;
 use crate::section::Section;
 
 /// Traffic that succeeded, and the troubles on the way. Bytes are payload.
@@ -143,6 +144,10 @@ pub struct EndpointStatus {
     pub queue_pairs: Vec<QueuePairStatus>,
     /// The links into it.
     pub links: Vec<LinkStatus>,
+    /// The memory of those links.
+    pub pool: PoolStatus,
+    /// Its queue pair numbers that need no queue pair: connections that have not been used, and ports.
+    pub dormant: u64,
     /// Its traffic, that of its former queue pairs included.
     pub traffic: Traffic,
     /// Its requests' latency, likewise.
@@ -254,6 +259,9 @@ impl EndpointStatus {
             registered_bytes: inbox.usage(Quota::RegisteredBytes).load(Ordering::Relaxed),
             pid: head.pid.load(Ordering::Relaxed),
             name: String::from_utf8_lossy(&name).into_owned(),
+            pool: PoolStatus::of(inbox),
+            dormant: (inbox.usage(Quota::QueuePairs).load(Ordering::Relaxed))
+                .saturating_sub(queue_pairs.len() as u64),
             queue_pairs,
             links: inbox.senders().map(link).collect(),
             traffic,

@@ -29,6 +29,12 @@ impl Attention {
         fence(Ordering::SeqCst);
     }
 
+    /// For a sender that has just published something: the number of the owner's nap, if it is in one.
+    pub fn present_nap(&self) -> Option<u32> {
+        fence(Ordering::SeqCst);
+        Some(self.0.load(Ordering::Relaxed)).filter(|nap| nap & NAPPING != 0)
+    }
+
     /// Whether the owner is watching its rings, or was a moment ago.
     #[inline]
     pub fn is_attended(&self) -> bool {

@@ -83,7 +83,15 @@ impl<T: Shared> Segment<T> {
     /// # Panics
     /// If `part` is not in the segment.
     pub fn reserve<P: ?Sized>(&self, file: BorrowedFd<'_>, part: &P) -> io::Result<()> {
-        let (offset, len) = (self.offset_of(part) as u64, size_of_val(part) as u64);
+        Self::allocate(file, self.offset_of(part) as u64, size_of_val(part) as u64)
+    }
+
+    /// The same for everything up to the end of `part`.
+    pub fn reserve_through<P: ?Sized>(&self, file: BorrowedFd<'_>, part: &P) -> io::Result<()> {
+        Self::allocate(file, 0, (self.offset_of(part) + size_of_val(part)) as u64)
+    }
+
+    fn allocate(file: BorrowedFd<'_>, offset: u64, len: u64) -> io::Result<()> {
         // tmpfs abandons the call for any signal, whatever SA_RESTART says.
         Ok(rustix::io::retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), offset, len))?)
     }

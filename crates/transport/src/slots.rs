@@ -33,7 +33,7 @@ impl<T: Default> Slots<T> {
     fn grow(&mut self) {
         self.slots.rotate_left(self.head);
         self.head = 0;
-        self.slots.resize_with((2 * self.len).max(4), T::default);
+        self.slots.resize_with((2 * self.len).max(1), T::default);
     }
 
     /// Removes the first `count` slots, which must be in use.

@@ -4,7 +4,9 @@ use std::net::IpAddr;
 
 use cordage_abi::view::DEVICES;
 use cordage_fabric::connection::{Listening, Space};
-use cordage_fabric::status::{self, EndpointStatus, QueuePairStatus, Snapshot, TenantStatus};
+use cordage_fabric::status::{
+    self, EndpointStatus, PoolStatus, QueuePairStatus, Snapshot, TenantStatus,
+};
 use cordage_fabric::{Fabric, Service, State};
 use serde::Serialize;
 
@@ -41,6 +43,8 @@ pub struct Process {
     pub registered_bytes: u64,
     pub queue_pairs: Vec<QueuePair>,
     pub links: Vec<Link>,
+    pub pool: PoolStatus,
+    pub dormant: u64,
     pub listeners: Vec<Listener>,
     #[serde(with = "Traffic")]
     pub traffic: status::Traffic,
@@ -133,6 +137,8 @@ impl Report {
                 .iter()
                 .map(|pair| QueuePair::new(pair, all))
                 .collect(),
+            pool: endpoint.pool,
+            dormant: endpoint.dormant,
             links: (endpoint.links.iter())
                 .map(|link| Link { from: link.from, dedicated: link.dedicated, gate: link.gate })
                 .collect(),

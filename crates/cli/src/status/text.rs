@@ -37,6 +37,16 @@ impl fmt::Display for Report {
                 process.pid,
                 facts(process)
             )?;
+            let pool = &process.pool;
+            writeln!(
+                f,
+                "  pool: {} of {} in rings, {} in lanes, {} promotions, {} demotions",
+                size(pool.ring_bytes),
+                size(pool.budget_bytes),
+                size(pool.lane_bytes),
+                pool.promotions,
+                pool.demotions,
+            )?;
             for Listener { space, address, port } in &process.listeners {
                 writeln!(f, "  listens on {address} port {port} ({space} port space)")?;
             }
@@ -58,6 +68,7 @@ fn facts(process: &Process) -> String {
         (process.lid != 1).then(|| format!("{} with LID {}", process.device, process.lid)),
         Some(format!("mode {}", process.mode)),
         Some(format!("{} registered", size(process.registered_bytes))),
+        (process.dormant > 0).then(|| format!("{} ports or unused connections", process.dormant)),
         (gates > 0).then(|| format!("{gates} of {} links in through gates", process.links.len())),
         process.suspended.then(|| "suspended".to_owned()),
     ];

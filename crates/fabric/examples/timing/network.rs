@@ -106,7 +106,11 @@ const RECEIVE: usize = 256;
 
 fn send(pair: &QueuePair) -> Result<()> {
     let (payload, flags) = (Payload::Inline(&[&MESSAGE]), SendFlags::empty());
-    Ok(pair.post_send(&SendRequest { payload, flags, ..SendRequest::new(0, Operation::Send, &[]) })?)
+    Ok(pair.post_send(&SendRequest {
+        payload,
+        flags,
+        ..SendRequest::new(0, Operation::Send, &[])
+    })?)
 }
 
 impl Cordage {

@@ -14,11 +14,11 @@ use cordage_transport::{
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use smallvec::SmallVec;
 
-use super::caller::{Caller, Large, Line};
+use super::caller::{Caller, Large};
 use super::listing::Listed;
 use crate::api::{
-    CompletionChannel, CompletionQueue, CompletionQueueOptions, ProtectionDomain, QueuePair,
-    QueuePairOptions, SharedReceiveQueue, handle,
+    CompletionChannel, CompletionQueue, CompletionQueueOptions, ProtectionDomain, QueuePairOptions,
+    SharedReceiveQueue, handle,
 };
 use crate::engine::dial::{CLOSED, OFFERED};
 use crate::error::{Error, Result};
@@ -207,6 +207,8 @@ impl Bound {
             self.completions.0.completions.pop(1, |completion| next = Some(*completion));
             if let Some(event) = next.and_then(|completion| self.interpret(&mut books, completion))
             {
+                drop(books);
+                self.domain.device().endpoint.settle_mail();
                 return Ok(Some(event));
             }
         }
@@ -227,14 +229,23 @@ impl Bound {
 
     /// The same as [`Bound::pop`], but waits: for ever if `timeout` is `None`.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let start = Instant::now();
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         loop {
-            if let Some(event) = self.pop()? {
-                return Ok(Some(event));
+            let event = self.pop()?;
+            let left = || deadline.map(|it| it.saturating_duration_since(Instant::now()));
+            if event.is_some() || !self.await_event(left())? {
+                return Ok(event);
             }
+        }
+    }
+
+    /// Waits until [`Bound::pop`] may have something, and takes nothing. False if the time ran out.
+    pub fn await_event(&self, timeout: Option<Duration>) -> Result<bool> {
+        let start = Instant::now();
+        while !self.poll()? {
             let waited = start.elapsed();
             if timeout.is_some_and(|timeout| waited >= timeout) {
-                return Ok(None);
+                return Ok(false);
             }
             if waited >= SPIN {
                 self.arm()?;
@@ -247,6 +258,7 @@ impl Bound {
                 }
             }
         }
+        Ok(true)
     }
 
     /// Clears the descriptor, and has the next event make it readable. Events that are waiting already
@@ -302,10 +314,7 @@ impl Bound {
                 let pair = self.domain.device().endpoint.pair(number)?;
                 // One that the application has kept after its end can still be posted to.
                 let identity = pair.answering().filter(|it| !it.is_retired())?.identity.clone()?;
-                pair.handles.fetch_add(1, Ordering::Relaxed);
-                let (device, hold) = (self.domain.device().clone(), self.domain.0.clone());
-                let handle = QueuePair::of(pair.clone(), device, vec![hold]);
-                let caller = Caller(Arc::new(Line { handle, pair, identity }));
+                let caller = Caller::new(&self.domain, pair, identity);
                 place.insert(Known { caller, pull: None })
             }
         })

@@ -8,7 +8,7 @@ use cordage_link::EndpointId;
 use cordage_link::calls::{Reply, Request};
 
 use super::remote;
-use crate::api::{QueuePair, handle};
+use crate::api::{Device, ProtectionDomain, QueuePair, handle};
 use crate::endpoint::{Endpoint, Peer};
 use crate::engine::Pair;
 
@@ -76,8 +76,11 @@ impl Endpoint {
             return known.map_or_else(|| Arc::new(Identity::unknown(lid)), |known| known.identity);
         }
         // An embedded fabric has one user.
-        let door = peer.as_ref().and_then(|peer| peer.neighbour.as_ref());
-        let process = door.map(|door| door.inbox.head.pid.load(Ordering::Relaxed));
+        let door = peer.as_ref().and_then(|peer| peer.neighbour.get());
+        let mailbox = peer.as_ref().and_then(|peer| peer.mailbox.as_ref());
+        let by_mail =
+            || mailbox.map(|it| it.owner().1).filter(|_| mailbox.is_some_and(|it| it.is_own()));
+        let process = door.map(|door| door.inbox.head.pid.load(Ordering::Relaxed)).or_else(by_mail);
         let user = Some(rustix::process::geteuid().as_raw());
         Arc::new(Identity { lid, user, process, tenant: None })
     }
@@ -99,7 +102,21 @@ pub(super) struct Line {
     pub(super) identity: Arc<Identity>,
 }
 
+fn handle_to(pair: &Arc<Pair>, device: &Device) -> QueuePair {
+    pair.handles.fetch_add(1, Ordering::Relaxed);
+    QueuePair::of(pair.clone(), device.clone(), Vec::new())
+}
+
 impl Caller {
+    pub(super) fn new(domain: &ProtectionDomain, pair: Arc<Pair>, identity: Arc<Identity>) -> Self {
+        Self(Arc::new(Line { handle: handle_to(&pair, domain.device()), pair, identity }))
+    }
+
+    /// Another handle to the queue pair, for code that must own one.
+    pub fn to_queue_pair(&self) -> QueuePair {
+        handle_to(&self.0.pair, &self.0.handle.device)
+    }
+
     /// The queue pair. Its number is no other live caller's.
     pub fn queue_pair(&self) -> &QueuePair {
         &self.0.handle

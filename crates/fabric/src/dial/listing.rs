@@ -169,7 +169,7 @@ impl Endpoint {
 
     /// Checks a listing's holder: `None` if it has ended, and otherwise whether it may READ from here.
     fn approach(&self, holder: EndpointId) -> Result<Option<bool>> {
-        let Some(peer) = self.peer(holder)?.filter(|peer| !peer.has_stopped()) else {
+        let Some(peer) = self.glimpse(holder)?.filter(|peer| !peer.has_stopped()) else {
             return Ok(None);
         };
         if !self.fabric.is_managed() {

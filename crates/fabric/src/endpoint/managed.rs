@@ -123,9 +123,10 @@ impl Endpoint {
         self.gates.0.lock().iter().flatten().for_each(gate::Receiver::silence);
     }
 
-    /// Applies `change` to the inbox's attention word, and to the gates', which cannot see that one.
+    /// Applies `change` to the inbox's attention word, and to the mailbox's and the gates' copies.
     pub(super) fn set_attention(&self, change: fn(&Attention)) {
         change(&self.inbox.head.attention);
+        self.mail.iter().for_each(|mail| change(mail.mailbox.attention()));
         if self.outbox.is_some() {
             self.gates.0.lock().iter().flatten().for_each(|gate| change(gate.attention()));
         }

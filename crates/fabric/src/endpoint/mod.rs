@@ -6,6 +6,7 @@
 
 mod courtesy;
 mod ethernet;
+mod mail;
 mod managed;
 mod numbers;
 mod peer;
@@ -77,6 +78,7 @@ pub(crate) struct Endpoint {
 
     peers: Peers,
     readers: Readers,
+    mail: Option<mail::Mail>,
     /// The slots of the peers for which something is waiting to be sent.
     backlog: Bitmap,
     /// The slots of the peers whose gate has been used since the last poll.
@@ -119,6 +121,7 @@ impl Attachment {
         let Joined { id, mode, lid, door, bell, outbox, lifeline } = fabric.join(options)?;
         let endpoint = Arc::new(Endpoint {
             id,
+            mail: fabric.claim_mailbox(id, lid).map(mail::Mail::new),
             port: interface.as_ref().map_or(Port::with_lid(lid), Port::on),
             wire: interface.map(ethernet::Wire::new),
             fabric,
@@ -157,6 +160,7 @@ impl Attachment {
         });
         let mut attachment = Self { endpoint, thread: None };
         attachment.introduce();
+        attachment.inbox.head.pool.set_budget(options.pool);
         attachment.thread = Some(thread::spawn(attachment.endpoint.clone())?);
         attachment.inbox.seal();
         attachment.start_faults()?;

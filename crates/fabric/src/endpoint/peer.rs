@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use cordage_link::inbox::Inbox;
+use cordage_link::mailbox::Mailbox;
 use cordage_link::outbound::Outbound;
 use cordage_link::{Door, EndpointId, clock};
 use cordage_ring::{Segment, Watch};
@@ -32,6 +33,8 @@ pub(crate) struct Sending {
     pub(super) wants_dedicated: bool,
     /// What had been written, and what had been read, when the progress thread last looked.
     pub(super) seen: (u64, u64),
+    /// The bytes a second that it carried between the last two looks.
+    pub(super) rate: u64,
     /// It has stopped reading, so datagrams for it are dropped and those for others get through.
     pub(crate) deaf: bool,
     /// Nothing more is pushed until the peer has read the link, which then moves to the daemon.
@@ -70,7 +73,9 @@ pub(crate) struct Peer {
     /// Its place in this endpoint's table of peers.
     pub(super) slot: usize,
     /// Its inbox and doorbell, if policy lets this endpoint have them.
-    pub(crate) neighbour: Option<Arc<Door>>,
+    pub(crate) neighbour: OnceLock<Arc<Door>>,
+    /// Its mailbox, if it was known by that first.
+    pub(crate) mailbox: Option<Mailbox>,
     pub(crate) sending: Lock<Sending>,
     /// Its lifeline. `None` under a daemon, if it is this endpoint itself, or once it has ended.
     pub(super) watch: Lock<Option<Watch>>,
@@ -103,7 +108,8 @@ impl Peer {
             id,
             lid,
             slot,
-            neighbour,
+            neighbour: neighbour.map_or_else(OnceLock::new, OnceLock::from),
+            mailbox: None,
             sending: Lock::default(),
             by_pulse: watch.is_some(),
             watch: Lock::new(watch),
@@ -120,13 +126,15 @@ impl Peer {
     /// Whether its application is polling, or may be for all that can be seen from here.
     #[inline]
     pub(crate) fn may_be_attended(&self) -> bool {
-        self.neighbour.as_ref().is_none_or(|door| door.is_attended())
+        self.neighbour.get().is_none_or(|door| door.is_attended())
     }
 
     #[inline]
     pub(crate) fn has_stopped(&self) -> bool {
         let pulse_stopped = |door: &Arc<Door>| self.by_pulse && door.inbox.head.pulse.has_stopped();
-        self.ended.load(Ordering::Acquire) || self.neighbour.as_ref().is_some_and(pulse_stopped)
+        self.ended.load(Ordering::Acquire)
+            || self.neighbour.get().is_some_and(pulse_stopped)
+            || self.mailbox.as_ref().is_some_and(Mailbox::has_stopped)
     }
 
     #[inline]

@@ -1,6 +1,5 @@
 //! Meeting other endpoints, and burying them.
 
-use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
@@ -14,9 +13,9 @@ use super::watched::Source;
 use super::{Endpoint, Pace};
 use crate::error::{Error, Result};
 use crate::home::Met;
-use crate::table::Table;
+use crate::table::{NumberMap, Table};
 
-type ById = HashMap<EndpointId, Arc<Peer>>;
+type ById = NumberMap<EndpointId, Arc<Peer>>;
 
 pub(super) struct Peers {
     by_id: RwLock<ById>,
@@ -52,13 +51,49 @@ impl Peers {
 impl Endpoint {
     /// The endpoint `id`, met now if it has not been before; `None` if it has ended.
     pub(crate) fn peer(&self, id: EndpointId) -> Result<Option<Arc<Peer>>> {
-        self.known_peer(id).map_or_else(|| self.meet(id), |peer| Ok(Some(peer)))
+        match self.known_peer(id) {
+            Some(peer) if peer.mailbox.is_some() && peer.neighbour.get().is_none() => {
+                self.map_correspondent(&peer).map(|()| Some(peer))
+            }
+            Some(peer) => Ok(Some(peer)),
+            None => self.meet(id),
+        }
+    }
+
+    /// Maps the inbox of a peer that has been known by its mailbox.
+    #[cold]
+    fn map_correspondent(&self, peer: &Peer) -> Result<()> {
+        if let Met::Neighbour(_, door, lifeline) = self.fabric.meet(peer.id)? {
+            let mut watch = peer.watch.lock();
+            if let Some(lifeline) = lifeline.filter(|_| watch.is_none()) {
+                self.watched.add(&lifeline, Source::Lifeline(peer.id))?;
+                *watch = Some(lifeline);
+            }
+            peer.neighbour.get_or_init(|| Arc::new(door));
+        } else {
+            peer.ended.store(true, Ordering::Release);
+            self.mourn();
+        }
+        Ok(())
+    }
+
+    /// Puts a peer in the tables. The caller holds [`Peers::meeting`].
+    pub(super) fn add_peer(&self, make: impl FnOnce(usize) -> Peer) -> Result<Arc<Peer>> {
+        // The table fills from the front, so the place after the last is usually free.
+        let count = self.peers.read().len();
+        let is_free = |slot: &usize| self.peers.by_slot.slot(*slot).lock().is_none();
+        let slot = (count..LANES).chain(0..count).find(is_free);
+        let peer = Arc::new(make(slot.ok_or(Error::full("the table of peers"))?));
+        *self.peers.by_slot.slot(peer.slot).lock() = Some(peer.clone());
+        self.peers.write().insert(peer.id, peer.clone());
+        Ok(peer)
     }
 
     fn meet(&self, id: EndpointId) -> Result<Option<Arc<Peer>>> {
-        let _meeting = self.peers.meeting.lock();
-        if let Some(peer) = self.known_peer(id) {
-            return Ok(Some(peer));
+        let meeting = self.peers.meeting.lock();
+        if self.known_peer(id).is_some() {
+            drop(meeting);
+            return self.peer(id);
         }
         if self.is_orphaned() {
             return Ok(None);
@@ -70,17 +105,13 @@ impl Endpoint {
                 Some(Met::Distant(lid)) => (lid, None, None),
                 Some(Met::Gone) => return Ok(None),
             };
-        let slot = (0..LANES).find(|slot| self.peers.by_slot.slot(*slot).lock().is_none());
-        let slot = slot.ok_or(Error::full("the table of peers"))?;
         if let Some(watch) = &watch {
             self.watched.add(watch, Source::Lifeline(id))?;
         }
-        let peer = Arc::new(Peer::new(id, lid, slot, neighbour, watch));
-        *self.peers.by_slot.slot(slot).lock() = Some(peer.clone());
-        self.peers.write().insert(id, peer.clone());
-        Ok(Some(peer))
+        self.add_peer(|slot| Peer::new(id, lid, slot, neighbour, watch)).map(Some)
     }
 
+    #[inline]
     pub(crate) fn known_peers(&self) -> impl Iterator<Item = Arc<Peer>> {
         self.peers.all()
     }
@@ -105,7 +136,7 @@ impl Endpoint {
 
     /// Claims a lane in the peer's inbox if that is allowed, and otherwise one for it in the outbox.
     pub(super) fn claim_lane(&self, peer: &Peer, sending: &mut Sending) -> Result<()> {
-        let direct = peer.neighbour.as_ref().filter(|_| self.is_direct());
+        let direct = peer.neighbour.get().filter(|_| self.is_direct());
         let (door, owner) = match (direct, &self.outbox) {
             (Some(door), _) => (door, self.id),
             (None, Some(outbox)) => (outbox, peer.id),
@@ -146,9 +177,15 @@ impl Endpoint {
 
     /// Wakes a peer's progress thread, if its application may be holding a stale lease.
     pub(crate) fn nudge(&self, peer: &Peer) {
-        match (&peer.neighbour, self.fabric.daemon()) {
+        match (peer.neighbour.get(), self.fabric.daemon()) {
             (Some(door), _) if door.is_attended() => door.ring(),
             (None, Some(daemon)) => daemon.nudge(peer.id),
+            (None, None) => {
+                peer.mailbox
+                    .iter()
+                    .filter(|it| it.attention().is_attended())
+                    .for_each(|it| _ = it.ring());
+            }
             _ => {}
         }
     }

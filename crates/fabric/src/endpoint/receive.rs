@@ -50,7 +50,7 @@ pub(crate) struct Found {
 
 /// The queue pair that a link's last frame was for, and what it owes.
 #[derive(Default)]
-struct Recipient {
+pub(super) struct Recipient {
     pair: Option<Arc<Pair>>,
     owed: Owed,
 }
@@ -95,8 +95,16 @@ impl Recipient {
         }
     }
 
+    /// The same after a letter. If nobody waits for the acknowledgement, it rings no doorbell.
+    pub(super) fn acknowledge_letter(self, endpoint: &Endpoint) {
+        if let Some(pair) = self.pair.as_ref().filter(|_| self.owed != Owed::Nothing) {
+            let turn = Turn::new(endpoint, pair);
+            pair.machine.acknowledge(&if self.owed == Owed::Soon { turn } else { turn.quiet() });
+        }
+    }
+
     #[inline(always)]
-    fn deliver(
+    pub(super) fn deliver(
         &mut self,
         endpoint: &Endpoint,
         source: EndpointId,
@@ -183,6 +191,7 @@ impl Endpoint {
                 &mut found,
             );
         }
+        self.receive_mail(pace, &mut found);
         let marks = &self.inbox.head.marks;
         if !marks.is_empty() {
             marks.take(|lane| self.read_link(lane, pace, true, &mut found));
@@ -230,6 +239,8 @@ impl Endpoint {
     #[cold]
     fn meet_sender(&self, lane: usize) -> Option<Reader> {
         let source = EndpointId::new(self.inbox.head.lane_owners[lane].load(Ordering::Acquire))?;
+        // Its letters came first.
+        self.receive_mail(Pace::Thorough, &mut Found::default());
         let peer = self.peer(source);
         if let Ok(None) = peer {
             self.mourn();
@@ -359,7 +370,7 @@ impl Endpoint {
     #[inline(always)]
     fn wake_sender(&self, link: &mut Inbound, peer: Option<&Peer>) {
         if link.take_waiter() && link.dedicated().is_none_or(|slot| slot < DEDICATED) {
-            let neighbour = peer.and_then(|peer| peer.neighbour.as_ref());
+            let neighbour = peer.and_then(|peer| peer.neighbour.get());
             neighbour.into_iter().chain(&self.outbox).for_each(|door| door.notify());
         }
     }

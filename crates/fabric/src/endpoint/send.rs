@@ -136,6 +136,11 @@ impl Endpoint {
                     self.tick_by(Task::Backlog, time);
                     return moved;
                 }
+            } else if full && sending.link.mail().is_some() {
+                drop(sending);
+                self.outgrow_mailbox(peer);
+                full = false;
+                continue;
             } else if full {
                 if asked {
                     self.backlog.add(peer.slot);

@@ -26,7 +26,11 @@ const STACK: usize = 512 << 10;
 pub(super) fn spawn(endpoint: Arc<Endpoint>) -> Result<JoinHandle<()>> {
     let (report, started) = mpsc::sync_channel(1);
     let run = move || {
-        let live = || {
+        let live = |has_both: bool| {
+            if !has_both {
+                // Without its pulse, nobody could tell when the mailbox's owner has died.
+                endpoint.mail.iter().for_each(|mail| mail.mailbox.close());
+            }
             let _ = report.send(Ok(()));
             let mut progress = Progress::default();
             // A bug in one turn must not end the endpoint behind the application's back.
@@ -34,7 +38,8 @@ pub(super) fn spawn(endpoint: Arc<Endpoint>) -> Result<JoinHandle<()>> {
                 let _ = catch_unwind(AssertUnwindSafe(|| progress.turn(&endpoint)));
             }
         };
-        if let Err(error) = endpoint.inbox.head.pulse.hold(live) {
+        let second = endpoint.mail.as_ref().map(|mail| mail.mailbox.pulse());
+        if let Err(error) = endpoint.inbox.head.pulse.hold_with(second, live) {
             let _ = report.send(Err(error));
         }
     };
@@ -71,7 +76,7 @@ impl Progress {
             endpoint.bury_the_dead();
             now = clock::now();
         }
-        let upkeep = endpoint.upkeep(now, &mut self.aged);
+        endpoint.upkeep(now, &mut self.aged);
         let leased = now < self.leased_until;
         let timer_due = endpoint.next_timer().is_some_and(|time| time <= now);
         let mut busy = false;
@@ -86,6 +91,7 @@ impl Progress {
             endpoint.receive(Pace::Thorough);
             endpoint.send_all();
         }
+        let upkeep = endpoint.next_upkeep();
         let limit = if busy { Some(now) } else { leased.then_some(self.leased_until) };
         self.sleep(endpoint, endpoint.plan_sleep(limit.into_iter().chain(upkeep).min()));
     }

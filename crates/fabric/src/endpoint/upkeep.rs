@@ -16,7 +16,7 @@ use super::peer::{Peer, Sending};
 
 /// A dedicated ring that carries nothing for this long is given up, and a peer that reads nothing for
 /// this long no longer holds up datagrams.
-const PERIOD: Duration = Duration::from_millis(500);
+pub(super) const PERIOD: Duration = Duration::from_millis(500);
 /// How often a link that is closing is looked at.
 const CLOSING_PERIOD: Duration = Duration::from_millis(2);
 /// Dedicated rings leave a quarter of the file system free for lanes and records, or this much.
@@ -43,47 +43,64 @@ impl Endpoint {
         }
     }
 
-    /// Does what is due, and returns when to come back. `aged` is when the links' ages were last taken.
-    pub(super) fn upkeep(&self, now: Duration, aged: &mut Duration) -> Option<Duration> {
-        match self.upkeep_due.load(Ordering::SeqCst) {
-            0 => return None,
-            due if due > clock::nanos(now) => return Some(Duration::from_nanos(due)),
-            _ => self.upkeep_due.store(0, Ordering::SeqCst),
+    /// When [`Endpoint::upkeep`] next has something to do.
+    pub(super) fn next_upkeep(&self) -> Option<Duration> {
+        Some(self.upkeep_due.load(Ordering::SeqCst))
+            .filter(|due| *due != 0)
+            .map(Duration::from_nanos)
+    }
+
+    /// Does what is due. `aged` is when the links' ages were last taken.
+    pub(super) fn upkeep(&self, now: Duration, aged: &mut Duration) {
+        if self.next_upkeep().is_none_or(|due| due > now) {
+            return;
         }
-        let ageing = now >= *aged + PERIOD;
+        self.upkeep_due.store(0, Ordering::SeqCst);
+        let elapsed = now.saturating_sub(*aged);
+        let ageing = elapsed >= PERIOD;
         if ageing {
             *aged = now;
         }
         let mut next = None;
         for peer in self.peers.all() {
             if ageing {
-                self.age(&peer);
+                self.age(&peer, now, elapsed);
             }
             self.promote(&peer);
+            let unwatched = !self.watch_correspondent(&peer);
             let mut sending = peer.sending.lock();
             if sending.closing && !self.move_to_daemon(&peer, &mut sending) {
                 next = Some(now + CLOSING_PERIOD);
-            } else if sending.link.has_dedicated() || sending.has_backlog() {
+            } else if unwatched || sending.link.has_dedicated() || sending.has_backlog() {
                 next = next.or(Some(*aged + PERIOD));
             }
         }
-        let _ = self.upkeep_due.compare_exchange(
-            0,
-            clock::nanos(next?),
-            Ordering::SeqCst,
-            Ordering::SeqCst,
-        );
-        next
+        if let Some(next) = next.map(clock::nanos) {
+            let sooner = |due| (due == 0 || next < due).then_some(next);
+            let _ = self.upkeep_due.fetch_update(Ordering::SeqCst, Ordering::SeqCst, sooner);
+        }
     }
 
-    fn age(&self, peer: &Peer) {
+    fn age(&self, peer: &Peer, now: Duration, elapsed: Duration) {
         let mut sending = peer.sending.lock();
         let (written, read) = sending.link.progress();
         let (written_before, read_before) = std::mem::replace(&mut sending.seen, (written, read));
         sending.deaf = read == read_before && read < written_before;
+        sending.rate =
+            (written.saturating_sub(written_before) as f64 / elapsed.as_secs_f64()) as u64;
         if read == written && written == written_before && !sending.has_backlog() {
             sending.link.demote();
+        } else if self.is_outbid(&sending) && sending.link.demote() {
+            // Long enough for the bidder to come back for the ring.
+            sending.stay_on_lane(now + 4 * PERIOD);
         }
+    }
+
+    /// Whether a much busier link is waiting for this one's ring.
+    fn is_outbid(&self, sending: &Sending) -> bool {
+        let has_ring = sending.link.has_dedicated() && !self.is_mediated(sending);
+        let door = sending.link.door().filter(|_| has_ring);
+        door.is_some_and(|door| door.inbox.head.pool.gives_way(sending.rate))
     }
 
     /// Leaves the peer's inbox for the outbox, once that cannot reorder anything.
@@ -102,10 +119,13 @@ impl Endpoint {
         let sending = peer.sending.lock();
         let wanted = sending.wants_dedicated && !sending.link.has_dedicated() && !sending.closing;
         let Some(door) = sending.link.door().filter(|_| wanted).cloned() else { return };
-        let mediated = self.is_mediated(&sending);
+        let (mediated, rate) = (self.is_mediated(&sending), sending.rate);
         drop(sending);
-        let promotion =
-            if mediated { self.ask_daemon(peer, &door) } else { self.claim_ring(peer, &door) };
+        let promotion = if mediated {
+            self.ask_daemon(peer, &door)
+        } else {
+            self.claim_ring(peer, &door, rate)
+        };
         let mut sending = peer.sending.lock();
         sending.stay_on_lane(clock::now() + PERIOD);
         match promotion {
@@ -115,13 +135,16 @@ impl Endpoint {
         }
     }
 
-    fn claim_ring(&self, peer: &Peer, door: &Arc<Door>) -> Option<Promotion> {
+    fn claim_ring(&self, peer: &Peer, door: &Arc<Door>, rate: u64) -> Option<Promotion> {
         let (free, all) = self.fabric.space().ok()?;
         if all != 0 && free < HEADROOM.min(all / 4) + DEDICATED_BYTES as u64 {
             return None;
         }
         let owners = &door.inbox.head.dedicated_owners;
-        let slot = inbox::claim(owners, self.id)?;
+        let Some(slot) = door.inbox.claim_dedicated(self.id) else {
+            door.inbox.head.pool.bid(rate);
+            return None;
+        };
         if self.fabric.reserve(peer.id, &door.inbox, &door.inbox.dedicated[slot].0).is_err() {
             owners[slot].store(0, Ordering::Release);
             return None;

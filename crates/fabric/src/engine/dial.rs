@@ -185,9 +185,10 @@ impl Pair {
         let pair = pair.dialled(terms, dial).install(endpoint);
         pair.start(endpoint, (to.lid, to.qp), to.stamp, to.largest_send.is_some());
         // From here on, the peer's death finds this queue pair.
-        let peer = pair.peer_id().and_then(|id| endpoint.reach(id).ok()?);
-        if peer.is_none_or(|peer| peer.has_stopped()) {
-            pair.force(endpoint, State::Error);
+        let peer = pair.peer_id().and_then(|id| endpoint.write_to(id).ok()?);
+        match peer.filter(|peer| !peer.has_stopped()) {
+            Some(peer) => endpoint.keep_an_eye_on(&peer),
+            None => pair.force(endpoint, State::Error),
         }
         Ok(pair)
     }
@@ -469,7 +470,7 @@ impl Endpoint {
             srq: token,
             ..Header::default()
         };
-        if let Ok(Some(peer)) = self.reach(to) {
+        if let Ok(Some(peer)) = self.write_to(to) {
             self.send_eventually(&peer, tag::FRAME, header.as_bytes());
         }
     }

@@ -49,6 +49,7 @@ impl Route {
         let id = owner(endpoint, pair, to)?;
         let peer = match self.to.take() {
             Some((_, peer)) if peer.id == id && !peer.is_gone() => Some(peer),
+            _ if pair.dial.is_some() => endpoint.write_to(id).ok()?,
             _ => endpoint.reach(id).ok()?,
         };
         self.orphaned = peer.is_none();

@@ -153,7 +153,7 @@ impl Turn<'_> {
     }
 
     fn announce(&self, peer: &Peer, transfer: &Transfer<'_>) -> Option<()> {
-        let inbox = &peer.neighbour.as_ref()?.inbox;
+        let inbox = &peer.neighbour.get()?.inbox;
         let process = (*peer.process.get_or_init(|| find_process(inbox)))?;
         let announcement = &inbox.head.copying[*peer.direct_lane.get()?];
         let word = u64::from(transfer.to.qp) << 32 | u64::from(transfer.remote.key);

@@ -32,6 +32,8 @@ pub(crate) struct Turn<'a> {
     in_line: bool,
     /// The caller has more to send, and flushes afterwards.
     more: bool,
+    /// What it sends by mailbox can wait until the peer next looks.
+    quiet: bool,
     spent: Cell<usize>,
     full: Cell<bool>,
 }
@@ -44,6 +46,7 @@ impl<'a> Turn<'a> {
             pair,
             in_line: false,
             more: false,
+            quiet: false,
             spent: Cell::new(0),
             full: Cell::new(false),
         }
@@ -56,6 +59,10 @@ impl<'a> Turn<'a> {
     /// For a caller that ends with [`Endpoint::send_all`].
     pub(crate) fn batched(endpoint: &'a Endpoint, pair: &'a Pair) -> Self {
         Self { more: true, ..Self::new(endpoint, pair) }
+    }
+
+    pub(crate) fn quiet(self) -> Self {
+        Self { quiet: true, ..self }
     }
 
     /// Whether it sent anything, and whether it ran out of room.
@@ -148,6 +155,9 @@ impl<'a> Turn<'a> {
                 Sent::Later
             }
         };
+        if self.quiet {
+            sending.link.mail().into_iter().for_each(|mail| mail.keep_quiet());
+        }
         // One that did not fit is followed by a look at the backlog.
         let more = self.more || sent == Sent::Later;
         self.endpoint.dispatch(peer, &mut sending, len, more);
@@ -283,7 +293,7 @@ impl Host for Turn<'_> {
 
     fn published_ack(&self, route: &Route, to: Destination) -> Option<u32> {
         let peer = route.peer()?;
-        let inbox = &peer.neighbour.as_ref()?.inbox;
+        let inbox = &peer.neighbour.get()?.inbox;
         // It would get round a rule. But a peer that has ended may never have got to send it.
         let watched = self.endpoint.faults.is_on() || inbox.head.faults.is_on();
         let record = inbox.connected(to.qp, self.pair.number())?.0;

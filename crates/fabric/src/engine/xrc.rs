@@ -91,7 +91,7 @@ impl Endpoint {
 
     fn build_stand_in(&self, number: u32) -> Option<Arc<Pair>> {
         let owner = self.peer(self.fabric.directory.owner(number)?).ok()??;
-        let inbox = match (&owner.neighbour, owner.shared_inbox.get()) {
+        let inbox = match (owner.neighbour.get(), owner.shared_inbox.get()) {
             (Some(door), _) => &door.inbox,
             (None, Some(inbox)) => inbox,
             (None, None) => {

@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 
 pub(super) struct Folder {
     path: PathBuf,
-    pub(super) fd: OwnedFd,
+    pub(super) fd: Arc<OwnedFd>,
 }
 
 pub(super) fn file(id: EndpointId, kind: &str) -> String {
@@ -32,7 +32,7 @@ pub(super) fn file(id: EndpointId, kind: &str) -> String {
 impl Folder {
     pub(super) fn open(path: &Path, fd: OwnedFd) -> Result<(Self, Segment<Directory>)> {
         check_owner(path, &fs::fstat(&fd)?)?;
-        let folder = Self { path: path.into(), fd };
+        let folder = Self { path: path.into(), fd: Arc::new(fd) };
         let fail = |error| folder.failure(error);
         // Whoever finds the file unfinished finishes it: every step can be repeated.
         let file = folder.open_file("directory", OFlags::CREATE)?;
@@ -41,7 +41,7 @@ impl Folder {
         let directory = map(file.as_fd()).map_err(fail)?;
         directory.reserve(file.as_fd(), &directory.magic).map_err(fail)?;
         if directory.magic.load(Ordering::Acquire) == 0 {
-            directory.reserve(file.as_fd(), &*directory).map_err(fail)?;
+            directory.reserve_through(file.as_fd(), &directory.mailroom.places).map_err(fail)?;
             let _ = directory.magic.compare_exchange(0, MAGIC, Ordering::AcqRel, Ordering::Acquire);
         }
         folder.check_magic(&directory.magic)?;
@@ -121,8 +121,12 @@ impl Folder {
         Ok(Some(inbox))
     }
 
+    pub(super) fn watch(&self, id: EndpointId) -> Result<Option<Watch>> {
+        Watch::open(self.fd.as_fd(), &file(id, "life")).map_err(|e| self.failure(e))
+    }
+
     pub(super) fn meet(&self, id: EndpointId) -> Result<Met> {
-        let watch = Watch::open(self.fd.as_fd(), &file(id, "life")).map_err(|e| self.failure(e))?;
+        let watch = self.watch(id)?;
         let inbox = self.map_inbox(id)?.filter(|inbox| !inbox.head.pulse.has_stopped());
         let (Some(watch), Some(inbox)) = (watch, inbox) else { return Ok(Met::Gone) };
         let lid = inbox.head.lid.load(Ordering::Relaxed) as u16;
@@ -185,6 +189,7 @@ impl Folder {
             directory.cgroups.retire(inbox);
         }
         directory.release_blocks(id);
+        directory.mailroom.release(id);
         if inbox.is_none_or(|inbox| inbox.head.has_names.load(Ordering::Acquire) != 0) {
             directory.names.withdraw_all(id);
         }

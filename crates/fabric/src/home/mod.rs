@@ -14,6 +14,7 @@ use cordage_link::calls::{Mode, Reply, Request, SOCKET, SYSTEM_FABRIC};
 use cordage_link::directory::Directory;
 use cordage_link::ethernet::Ethernet;
 use cordage_link::inbox::Inbox;
+use cordage_link::mailbox::{Mailbox, Office};
 use cordage_link::names::{Name, Ticket};
 use cordage_link::status::Snapshot;
 use cordage_link::{Door, EndpointId};
@@ -38,7 +39,7 @@ pub struct Fabric {
     path: PathBuf,
     home: Home,
     /// A daemon's is mapped read-only.
-    pub(crate) directory: Segment<Directory>,
+    pub(crate) directory: Arc<Segment<Directory>>,
 }
 
 crate::api::handle!(Fabric);
@@ -104,11 +105,11 @@ impl Fabric {
         let (path, folder) = open_folder(options)?;
         if fs::statat(&folder, SOCKET, AtFlags::empty()).is_ok() {
             let (daemon, directory) = Daemon::connect(&path, folder.as_fd())?;
-            return Ok(Self { path, home: Home::Managed(daemon), directory });
+            return Ok(Self { path, home: Home::Managed(daemon), directory: directory.into() });
         }
         let (folder, directory) = Folder::open(&path, folder)?;
         folder.sweep(&directory)?;
-        Ok(Self { path, home: Home::Embedded(folder), directory })
+        Ok(Self { path, home: Home::Embedded(folder), directory: directory.into() })
     }
 
     /// Where it is.
@@ -227,6 +228,18 @@ impl Fabric {
             Home::Embedded(folder) => folder.meet(id),
             Home::Managed(daemon) => daemon.meet(id),
         }
+    }
+
+    /// Gives a new endpoint of an embedded fabric a mailbox, if one is to be had.
+    pub(crate) fn claim_mailbox(&self, id: EndpointId, lid: u16) -> Option<Mailbox> {
+        let office =
+            Office { directory: self.directory.clone(), folder: self.folder()?.fd.clone() };
+        Mailbox::claim(office, id, lid)
+    }
+
+    /// The lifeline of an embedded fabric's endpoint, unless that has ended.
+    pub(crate) fn watch(&self, id: EndpointId) -> Result<Option<Watch>> {
+        self.folder().map_or(Ok(None), |folder| folder.watch(id))
     }
 
     /// Whether an endpoint is running. One that cannot be looked at counts as running.

@@ -1,0 +1,337 @@
+//! Mailboxes: the way to an endpoint of an embedded fabric whose inbox has not been mapped.
+//!
+//! Mapping an inbox and claiming a lane takes a dozen system calls and half a dozen page faults, which
+//! is far more than a short exchange is worth. So each endpoint also has a mailbox in the directory's
+//! file, which everybody has mapped. A sender claims a cell, fills it and marks it ready, and one that
+//! stops half-way holds up nobody. After a few letters, or for a large frame, it moves to a lane for
+//! good. The receiver empties its mailbox before it first reads a lane, which keeps the order.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
+
+use cordage_ring::{Attention, Bell, Bytes, Pulse, Segment, Space};
+use cordage_transport::Denied;
+use cordage_transport::frame::Header;
+use rustix::fs::{self, OFlags};
+
+use crate::EndpointId;
+use crate::bitmap::Bitmap;
+use crate::directory::Directory;
+use crate::outbound::Pushed;
+use crate::record::{GAP, tag};
+
+/// Further endpoints use lanes from the start.
+const MAILBOXES: usize = 512;
+const CELLS: usize = 512;
+/// Cells are given memory this many at a time.
+const CELL_BATCH: usize = 16;
+const BODY: usize = 240;
+/// The letters from one endpoint to another, before a lane is worth its price.
+const LETTERS: u32 = 16;
+
+/// The mailboxes. Only `places` has memory from the start.
+#[repr(C, align(4096))]
+pub struct Mailroom {
+    /// By an endpoint's id, modulo the length: one more than the number of its mailbox.
+    pub places: [AtomicU16; 2048],
+    heads: [Head; MAILBOXES],
+    cells: [[Cell; CELLS]; MAILBOXES],
+}
+
+#[repr(C)]
+struct Head {
+    owner: AtomicU32,
+    /// A second one of the owner's.
+    pulse: Pulse,
+    lid: AtomicU32,
+    pid: AtomicU32,
+    /// How many cells have memory.
+    cell_count: AtomicU32,
+    /// The last nap for which the doorbell has been rung.
+    rung: AtomicU32,
+    attention: Attention,
+    claimed: [AtomicU64; CELLS / 64],
+    ready: Bitmap,
+}
+
+#[repr(C)]
+struct Cell {
+    /// The sender and the receiver, until it has been read. A mailbox can outlive its owner's mail.
+    address: AtomicU64,
+    /// Its place among the sender's letters, the sender's LID, its tag and its length.
+    label: AtomicU64,
+    body: [AtomicU64; BODY / 8],
+}
+
+const _: () = assert!(size_of::<Cell>() * CELL_BATCH == 4096 && BODY <= u8::MAX as usize);
+
+fn address(from: EndpointId, to: EndpointId) -> u64 {
+    u64::from(from.get()) << 32 | u64::from(to.get())
+}
+
+impl Mailroom {
+    fn place(&self, id: EndpointId) -> &AtomicU16 {
+        &self.places[id.get() as usize % self.places.len()]
+    }
+
+    fn find(&self, id: EndpointId) -> Option<usize> {
+        let index = usize::from(self.place(id).load(Ordering::Acquire)).checked_sub(1)?;
+        (self.heads.get(index)?.owner.load(Ordering::Acquire) == id.get()).then_some(index)
+    }
+
+    /// Frees the mailbox of an endpoint that has ended.
+    pub fn release(&self, id: EndpointId) {
+        if let Some(owner) = self.find(id).map(|index| &self.heads[index].owner) {
+            let _ = owner.compare_exchange(id.get(), 0, Ordering::AcqRel, Ordering::Relaxed);
+        }
+    }
+}
+
+/// A fabric directory and its `directory` file.
+pub struct Office {
+    pub directory: Arc<Segment<Directory>>,
+    pub folder: Arc<OwnedFd>,
+}
+
+impl Office {
+    /// Gives memory to a part of the mailroom; false if there is none.
+    fn reserve<P: ?Sized>(&self, part: &P) -> bool {
+        let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+        let file = fs::openat(&*self.folder, "directory", flags, fs::Mode::empty());
+        file.is_ok_and(|file| self.directory.reserve(file.as_fd(), part).is_ok())
+    }
+}
+
+/// One endpoint's mailbox.
+#[derive(Clone)]
+pub struct Mailbox {
+    office: Arc<Office>,
+    index: usize,
+    owner: EndpointId,
+}
+
+impl Mailbox {
+    /// Takes a free one, if there is one. Its owner holds its [pulse](Mailbox::pulse) before it lets
+    /// anybody know its id.
+    pub fn claim(office: Office, owner: EndpointId, lid: u16) -> Option<Self> {
+        let (office, batch) = (Arc::new(office), 32);
+        let room = &office.directory.mailroom;
+        let place = room.place(owner);
+        let earlier = usize::from(place.load(Ordering::Acquire)).checked_sub(1);
+        let holder = earlier.and_then(|it| room.heads.get(it)).map(|it| &it.owner);
+        let holder = holder.and_then(|holder| EndpointId::new(holder.load(Ordering::Acquire)));
+        if holder.is_some_and(|holder| std::ptr::eq(room.place(holder), place)) {
+            return None;
+        }
+        let heads = room.heads.chunks(batch).take_while(|heads| office.reserve(*heads));
+        let index = heads.flatten().position(|head| {
+            head.owner.load(Ordering::Relaxed) == 0
+                && (head.owner)
+                    .compare_exchange(0, owner.get(), Ordering::AcqRel, Ordering::Relaxed)
+                    .is_ok()
+        })?;
+        place.store(index as u16 + 1, Ordering::Release);
+        let mailbox = Self { office, index, owner };
+        mailbox.head().lid.store(lid.into(), Ordering::Relaxed);
+        mailbox.head().pid.store(std::process::id(), Ordering::Relaxed);
+        if mailbox.provide(0) {
+            // The first letter then finds its page there.
+            mailbox.cells()[0].label.fetch_add(0, Ordering::Relaxed);
+        }
+        Some(mailbox)
+    }
+
+    /// Takes it out of use, before anybody has heard of its owner. It is freed as any other is.
+    pub fn close(&self) {
+        self.head().lid.store(0, Ordering::Relaxed);
+    }
+
+    /// Another endpoint's, if both are in use.
+    pub fn of(&self, owner: EndpointId) -> Option<Self> {
+        let room = &self.office.directory.mailroom;
+        let is_open = |index: &usize| room.heads[*index].lid.load(Ordering::Relaxed) != 0;
+        let index = room.find(owner).filter(|index| is_open(index) && is_open(&self.index))?;
+        Some(Self { office: self.office.clone(), index, owner })
+    }
+
+    #[inline]
+    fn head(&self) -> &Head {
+        &self.office.directory.mailroom.heads[self.index % MAILBOXES]
+    }
+
+    fn cells(&self) -> &[Cell; CELLS] {
+        &self.office.directory.mailroom.cells[self.index]
+    }
+
+    pub fn pulse(&self) -> &Pulse {
+        &self.head().pulse
+    }
+
+    pub fn attention(&self) -> &Attention {
+        &self.head().attention
+    }
+
+    /// Its owner's LID and process.
+    pub fn owner(&self) -> (u16, u32) {
+        let head = self.head();
+        (head.lid.load(Ordering::Relaxed) as u16, head.pid.load(Ordering::Relaxed))
+    }
+
+    /// Whether its owner has ended. The pulse comes first, since it may be the next owner's.
+    pub fn has_stopped(&self) -> bool {
+        self.pulse().has_stopped() || !self.is_own()
+    }
+
+    /// Whether it has not been freed, so that what was read of it before is its owner's.
+    pub fn is_own(&self) -> bool {
+        self.head().owner.load(Ordering::Acquire) == self.owner.get()
+    }
+
+    /// Rings its owner's doorbell.
+    pub fn ring(&self) -> bool {
+        let bell = Bell::open(self.office.folder.as_fd(), &format!("{}.bell", self.owner.get()));
+        bell.map(|bell| bell.ring()).is_ok()
+    }
+
+    /// Makes sure that a cell has memory. The amount doubles, up to eight pages at a time.
+    fn provide(&self, cell: usize) -> bool {
+        let count = &self.head().cell_count;
+        let from = (count.load(Ordering::Acquire) as usize).min(CELLS);
+        let to = (cell + cell.clamp(1, 8 * CELL_BATCH)).next_multiple_of(CELL_BATCH).min(CELLS);
+        cell < from
+            || self.office.reserve(&self.cells()[from..to]) && {
+                count.fetch_max(to as u32, Ordering::AcqRel);
+                true
+            }
+    }
+
+    fn claim_cell(&self) -> Option<usize> {
+        let cell = self.head().claimed.iter().enumerate().find_map(|(place, word)| {
+            let lowest = |bits: u64| bits.checked_add(1).map(|more| bits | more);
+            let before = word.fetch_update(Ordering::AcqRel, Ordering::Relaxed, lowest).ok()?;
+            Some(place * 64 + before.trailing_ones() as usize)
+        })?;
+        let provided = self.provide(cell);
+        if !provided {
+            self.free_cell(cell);
+        }
+        provided.then_some(cell)
+    }
+
+    fn free_cell(&self, cell: usize) {
+        self.head().claimed[cell / 64].fetch_and(!(1 << (cell % 64)), Ordering::Release);
+    }
+
+    #[inline(always)]
+    pub fn has_mail(&self) -> bool {
+        !self.head().ready.is_empty()
+    }
+
+    /// For its owner, on one thread at a time: passes on each frame with its sender and the sender's
+    /// LID, in each sender's order. `order` is scratch space.
+    pub fn collect(
+        &self,
+        order: &mut Vec<(u64, usize)>,
+        mut each: impl FnMut((EndpointId, u16), &Header, Bytes<'_>),
+    ) {
+        let (head, cells) = (self.head(), self.cells());
+        order.clear();
+        // A look can find a sender's later letter and miss an earlier one, which the next look finds.
+        while self.has_mail() && order.len() <= CELLS {
+            let before = order.len();
+            head.ready.take(|cell| {
+                if cell < CELLS.min(head.cell_count.load(Ordering::Acquire) as usize) {
+                    order.push((cells[cell].label.load(Ordering::Relaxed), cell));
+                }
+            });
+            if order.len() == before {
+                break;
+            }
+        }
+        order.sort_unstable();
+        for &(label, cell) in &*order {
+            let address = cells[cell].address.load(Ordering::Relaxed);
+            let [len, kind, ..] = label.to_le_bytes();
+            let frame = Bytes::of(&cells[cell].body).split(len.into()).0.take::<Header>();
+            if let (Some(from), Some((header, rest))) =
+                (EndpointId::new((address >> 32) as u32), frame)
+                && address as u32 == self.owner.get()
+            {
+                let gap = if kind == tag::ALIGNED_FRAME { GAP } else { 0 };
+                each((from, (label >> 16) as u16), &header, rest.split(gap).1);
+            }
+            cells[cell].address.store(0, Ordering::Relaxed);
+            self.free_cell(cell);
+        }
+    }
+}
+
+/// The sending side of a link that has no lane yet.
+pub struct Correspondence {
+    to: Mailbox,
+    from: EndpointId,
+    lid: u16,
+    sent: u32,
+    last_cell: usize,
+    /// The receiver has not been woken for the last letter.
+    unannounced: bool,
+}
+
+impl Correspondence {
+    pub fn new(from: &Mailbox, to: Mailbox) -> Self {
+        let (from, lid) = (from.owner, from.owner().0);
+        Self { to, from, lid, sent: 0, last_cell: 0, unannounced: false }
+    }
+
+    /// Posts a frame's record. [`Pushed::Full`] means that it takes a lane.
+    #[cold]
+    pub(crate) fn push(
+        &mut self,
+        tag: u8,
+        len: usize,
+        fill: &mut dyn FnMut(Space<'_>) -> Result<(), Denied>,
+    ) -> Pushed {
+        let fits = len <= BODY && self.sent < LETTERS && tag <= tag::ALIGNED_FRAME;
+        let Some(index) = fits.then(|| self.to.claim_cell()).flatten() else { return Pushed::Full };
+        let cell = &self.to.cells()[index];
+        // A fault for reading maps the pages around this one too, and for writing.
+        std::hint::black_box(cell.label.load(Ordering::Relaxed));
+        if fill(Space::of(&cell.body).split(len).0).is_err() {
+            self.to.free_cell(index);
+            return Pushed::Denied;
+        }
+        let label = u64::from(self.sent) << 32 | u64::from(self.lid) << 16 | u64::from(tag) << 8;
+        cell.label.store(label | len as u64, Ordering::Relaxed);
+        cell.address.store(address(self.from, self.to.owner), Ordering::Relaxed);
+        self.to.head().ready.add(index);
+        (self.sent, self.last_cell, self.unannounced) = (self.sent + 1, index, true);
+        Pushed::Done
+    }
+
+    /// Lets what has been posted wait until the receiver next looks.
+    pub fn keep_quiet(&mut self) {
+        self.unannounced = false;
+    }
+
+    /// Wakes the receiver, unless somebody has. That is noted after the ring, so that a sender which
+    /// dies in between leaves nobody unwoken.
+    #[cold]
+    pub(crate) fn notify(&mut self) {
+        let head = self.to.head();
+        if std::mem::take(&mut self.unannounced)
+            && let Some(nap) = head.attention.present_nap()
+            && head.rung.load(Ordering::Acquire) != nap
+            && self.to.ring()
+        {
+            head.rung.store(nap, Ordering::Release);
+        }
+    }
+
+    /// How many letters have been posted, and how many are known to have been read.
+    pub(crate) fn progress(&self) -> (u64, u64) {
+        let last = || self.to.cells()[self.last_cell].address.load(Ordering::Relaxed);
+        let waiting = self.sent > 0 && last() == address(self.from, self.to.owner);
+        (self.sent.into(), if waiting { 0 } else { self.sent.into() })
+    }
+}
