@@ -1,6 +1,6 @@
 //! Builds the libraries that the executable embeds.
 //!
-//! The stand-in for libibverbs is compiled as a static library by a nested cargo, then linked by
+//! Each is compiled as a static library by a nested cargo, and is then linked into a shared one by
 //! the C compiler. A `cdylib` would not do: rustc passes a version script of its own, which GNU ld
 //! refuses to combine with one that names version nodes.
 
@@ -15,6 +15,8 @@ use cordage_abi::symbols::{PRIVATE_NODES, PUBLIC_NODES, STOCK_LIBRARY, VERBS};
 
 /// Room in the bridge for the stock library's path, which the launcher fills in.
 const PATH_ROOM: usize = 4096;
+/// What Rust exports from a static library, and a shim must not.
+const PRIVATE_SYMBOLS: &str = "_ZN*; _R*; __rust*; rust_*; anon.*; cordage_*;";
 
 fn main() {
     let out = PathBuf::from(variable("OUT_DIR"));
@@ -44,9 +46,21 @@ fn main() {
         // The bridge is found even in a child whose LD_LIBRARY_PATH was overwritten.
         .arg("-Wl,--enable-new-dtags,-rpath,$ORIGIN"));
 
-    let mut hasher = DefaultHasher::new();
-    hasher.write(&fs::read(out.join("verbs.so")).unwrap());
-    println!("cargo::rustc-env=CORDAGE_VERBS_HASH={:016x}", hasher.finish());
+    let archive = compile("cordage-sockets", &out);
+    fs::write(out.join("sockets.map"), format!("{{ local: {PRIVATE_SYMBOLS} }};")).unwrap();
+    run(library("sockets.so", "libcordage-sockets.so")
+        .arg("-Wl,--whole-archive")
+        .arg(archive)
+        .args(["-Wl,--no-whole-archive", "-Wl,--as-needed"])
+        .args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"])
+        .args(["-Wl,--version-script=sockets.map", "-Wl,--gc-sections,--strip-debug"])
+        .args(["-Wl,-Bsymbolic-functions", "-Wl,-z,nodelete"]));
+
+    for (name, file) in [("VERBS", "verbs.so"), ("SOCKETS", "sockets.so")] {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(&fs::read(out.join(file)).unwrap());
+        println!("cargo::rustc-env=CORDAGE_{name}_HASH={:016x}", hasher.finish());
+    }
     println!("cargo::rustc-env=CORDAGE_BRIDGE_PLACEHOLDER={placeholder}");
 }
 
@@ -96,7 +110,7 @@ fn version_script() -> String {
     for number in PRIVATE_NODES {
         writeln!(script, "IBVERBS_PRIVATE_{number} {{}};").unwrap();
     }
-    script + "CORDAGE_PRIVATE { local: _ZN*; _R*; __rust*; rust_*; anon.*; cordage_*; };\n"
+    script + &format!("CORDAGE_PRIVATE {{ local: {PRIVATE_SYMBOLS} }};\n")
 }
 
 fn c_compiler() -> String {

@@ -4,6 +4,7 @@ mod cache;
 mod elf;
 mod program;
 mod sigpipe;
+pub mod sockets;
 mod stock;
 mod view;
 
@@ -55,6 +56,9 @@ pub struct Options {
     #[command(flatten)]
     faults: crate::fault::Launch,
 
+    #[command(flatten)]
+    sockets: sockets::Launch,
+
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -78,6 +82,7 @@ pub fn run(options: Options) -> Result<Infallible> {
     let devices = devices(&fabric, settings.clone(), options.devices)?;
     inject(&mut command, &program, arguments, &devices)?;
     let _keeper = options.faults.prepare(&mut command, &settings)?;
+    options.sockets.prepare(&mut command, &fabric, &settings)?;
     sigpipe::inherit(&mut command);
     Err(Refusal::from_exec(name, &command.exec()).into())
 }

@@ -2,6 +2,7 @@
 
 pub mod report;
 pub mod sections;
+mod sockets;
 mod text;
 
 use std::io::{self, Write};
@@ -26,7 +27,9 @@ pub struct Options {
 
 /// What `status`, `top` and `metrics` show.
 pub fn survey(fabric: &Fabric) -> Result<Snapshot> {
-    Ok(fabric.snapshot()?)
+    let mut snapshot = fabric.snapshot()?;
+    snapshot.sections.extend(sockets::sections(fabric));
+    Ok(snapshot)
 }
 
 pub fn status(options: Options) -> Result<()> {
