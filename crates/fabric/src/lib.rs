@@ -16,6 +16,8 @@ mod engine;
 mod error;
 mod event_queue;
 #[doc(hidden)]
+pub mod explain;
+#[doc(hidden)]
 pub mod faults;
 mod home;
 pub mod limits;

@@ -8,6 +8,7 @@ use crate::address::Gid;
 use crate::attributes::{Attributes, Mtu};
 use crate::completion::{Completion, Event, Status};
 use crate::frame::{Header, TOKEN};
+use crate::mishap::Mishap;
 use crate::receive_queue::Receive;
 use crate::request::{Access, Bind, Remote, SendRequest, Sge};
 
@@ -240,6 +241,9 @@ pub trait Host: Memory {
 
     /// Reports an event.
     fn event(&self, event: Event);
+
+    /// Reports what has gone wrong, before the peer or the application can learn of it.
+    fn mishap(&self, _route: &Self::Route, _mishap: Mishap<'_>) {}
 
     /// Reports new attributes or a new state. A reset discards the queue pair's unpolled completions
     /// and returns [`Host::reaped`] to zero.

@@ -64,6 +64,7 @@ pub const BUSY: Errno = Errno(libc::EBUSY);
 impl From<cordage_fabric::Error> for Errno {
     #[cold]
     fn from(error: cordage_fabric::Error) -> Self {
+        crate::watch::note(&error);
         Self(error.errno())
     }
 }

@@ -5,9 +5,12 @@
 
 #[macro_use]
 mod border;
+#[macro_use]
+mod watch;
 mod endpoint;
 mod hooks;
 mod next;
+mod per_process;
 mod ucma;
 mod verbs;
 
@@ -20,6 +23,18 @@ static ON_LOAD: extern "C" fn() = {
         #[cfg(not(test))]
         std::panic::set_hook(Box::new(|_| {}));
         border::keeping_errno(hooks::prepare);
+        // The program may change its environment later.
+        watch::prepare();
     }
     on_load
+};
+
+/// Runs when the process exits, after the destructors of whatever uses the library.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_EXIT: extern "C" fn() = {
+    extern "C" fn on_exit() {
+        watch::at_exit();
+    }
+    on_exit
 };

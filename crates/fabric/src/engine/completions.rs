@@ -100,6 +100,7 @@ impl Completions {
         if self.overwrite {
             entries.pop();
         } else if !std::mem::replace(&mut entries.overrun, true) {
+            crate::explain::overrun(entries.capacity);
             self.events.report(AsyncEvent::Overrun);
         }
         self.overwrite

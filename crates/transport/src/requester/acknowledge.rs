@@ -125,6 +125,7 @@ impl<R: Default> Requester<R> {
             Syndrome::NotReady(_) if self.timer.awaits_receiver() => return,
             Syndrome::NotReady(code) if self.timer.await_receiver(host, code) => {
                 host.count(Counter::RnrWaits, 1);
+                self.report(host, None);
                 return self.rewind();
             }
             Syndrome::NotReady(_) => Status::RnrRetryExceeded,

@@ -4,6 +4,7 @@
 //! `acked <= next <= sent <= assigned`.
 
 mod acknowledge;
+mod diagnose;
 mod offer;
 mod plain;
 mod post;
@@ -254,6 +255,7 @@ impl<R: Default> Requester<R> {
     /// Ends the first request with an error, and flushes the others (clause 9.9.2.4).
     #[cold]
     fn fail(&mut self, qp: &Common, host: &impl Host<Route = R>, status: Status) {
+        self.report(host, Some(status));
         self.state = if qp.config.service.is_reliable() { State::Error } else { State::Sqe };
         self.failed = true;
         self.finish(qp, host, status);

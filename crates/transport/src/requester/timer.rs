@@ -59,6 +59,11 @@ impl Timer {
         (self.timeout_code != 0).then_some(timeout)
     }
 
+    /// The timeout, and the two limits on retries.
+    pub(super) fn terms(&self) -> (Option<Duration>, u8, u8) {
+        (self.timeout(), self.max_retries, self.max_rnr_retries)
+    }
+
     fn period(&self) -> Duration {
         self.timeout().map_or(MAX_TICK, |timeout| timeout.min(MAX_TICK))
     }

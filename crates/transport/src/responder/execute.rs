@@ -29,7 +29,11 @@ pub(super) struct Message {
 impl<R: Default> Responder<R> {
     /// The protection domain of the memory that a request names.
     #[inline]
-    fn domain(qp: &Common, host: &impl Host<Route = R>, header: &Header) -> Result<u32, Fault> {
+    pub(super) fn domain(
+        qp: &Common,
+        host: &impl Host<Route = R>,
+        header: &Header,
+    ) -> Result<u32, Fault> {
         match qp.config.service {
             Service::XrcReceive => host.xrc_domain(header.srq).ok_or(Fault::Invalid),
             _ => Ok(qp.config.domain),

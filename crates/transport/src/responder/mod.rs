@@ -1,5 +1,6 @@
 //! The responder: which of the peer's frames are carried out, and what a bad one leads to.
 
+mod diagnose;
 mod execute;
 mod plain;
 mod reply;
@@ -187,6 +188,7 @@ impl<R: Default> Responder<R> {
             _ => service != Service::XrcSend && self.peer.sent(header),
         };
         if !(admitted && self.state.receives()) {
+            self.report_stray(qp, host, header);
             host.count(Counter::Drops, 1);
             return Owed::Nothing;
         }
@@ -211,6 +213,7 @@ impl<R: Default> Responder<R> {
             _ => self.execute(qp, host, op, header, first, payload),
         };
         if let Err(fault) = result {
+            self.report(qp, host, header, fault);
             self.refuse(qp, host, fault);
         }
         if !service.is_reliable() {

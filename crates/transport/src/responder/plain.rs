@@ -41,6 +41,7 @@ impl<R: Default> Responder<R> {
         qp.ack_due.store(next, Ordering::Release);
         host.publish_ack(next);
         if let Err(fault) = self.complete(qp, host, header, Opcode::Receive, header.total) {
+            self.report(qp, host, header, fault);
             return Some(self.refuse_plain(qp, host, fault));
         }
         self.expected = next;

@@ -98,6 +98,7 @@ impl<R: Default> Responder<R> {
                 Sent::Later => return,
                 Sent::Denied => {
                     // The region went away under the READ, which is then the request that fails.
+                    self.report_lost_read(qp, host);
                     self.expected = self.responses[0].psn;
                     self.responses.clear();
                     self.refuse(qp, host, Fault::Access);

@@ -120,6 +120,7 @@ impl Entry {
 }
 
 pub fn refused(error: Error) -> c_int {
+    crate::watch::note(&error);
     error.errno()
 }
 

@@ -110,6 +110,9 @@ pub unsafe fn write(fd: RawFd, bytes: &[u8]) -> Option<Result<usize, c_int>> {
         }),
         _ => with_table(|table| table.serve(fd, command)),
     };
+    if crate::watch::is_on() {
+        crate::watch::command(command.code, result);
+    }
     Some(result.map(|()| bytes.len()))
 }
 

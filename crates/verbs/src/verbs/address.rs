@@ -15,7 +15,7 @@ impl Object for Ah {
 }
 
 pub fn from_c(c: &ibv_ah_attr) -> Result<Address> {
-    require(c.port_num == PORT, INVALID)?;
+    require(c.port_num == PORT, INVALID).because("the only port is 1")?;
     let global = (c.is_global != 0).then_some(GlobalRoute {
         gid: Gid(c.grh.dgid.raw),
         flow_label: c.grh.flow_label,
@@ -66,9 +66,12 @@ fn back_along(interface: &Ethernet, header: [u8; 40]) -> Result<GlobalRoute> {
             address::<16>(&header[24..]),
         ),
         (_, 4) => (header[21], address::<4>(&header[32..]), address::<4>(&header[36..])),
-        _ => return Err(INVALID),
+        _ => return Err(INVALID).because("the route header is of no known IP version"),
     };
-    let source_index = interface.index_of(destination).ok_or(INVALID)?;
+    let source_index = interface
+        .index_of(destination)
+        .ok_or(INVALID)
+        .because("the route header's destination is none of the port's GIDs")?;
     let gid = Ethernet::gid_of(source);
     Ok(GlobalRoute { gid, flow_label: 0, source_index, hop_limit: u8::MAX, traffic_class })
 }
@@ -91,7 +94,7 @@ unsafe fn of_sender(
         // SAFETY: the caller's promise. The header is in a receive buffer, at any alignment.
         let header = unsafe { header.read_unaligned() };
         let first = u32::from_be(header.version_tclass_flow);
-        require(first >> 28 == 6, INVALID)?;
+        require(first >> 28 == 6, INVALID).because("the route header is not of IP version 6")?;
         global = Some(GlobalRoute {
             gid: Gid(header.sgid.raw),
             flow_label: first & 0xf_ffff,

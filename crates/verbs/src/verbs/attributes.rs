@@ -19,8 +19,11 @@ pub fn capacity_to_c(capacity: Capacity) -> ibv_qp_cap {
 /// Reads only the fields that `mask` selects, since programs leave the others uninitialised.
 pub unsafe fn modify(qp: Handle<Qp>, c: *mut ibv_qp_attr, mask: u32) -> Result<()> {
     require(!c.is_null(), INVALID)?;
-    require(mask & IBV_QP_RATE_LIMIT == 0, UNSUPPORTED)?;
-    let mask = Mask::from_bits(mask).ok_or(INVALID)?;
+    require(mask & IBV_QP_RATE_LIMIT == 0, UNSUPPORTED)
+        .because("a queue pair has no rate limit of its own")?;
+    let mask = Mask::from_bits(mask)
+        .ok_or(INVALID)
+        .because("the mask has IBV_QP_CAP, which cannot be changed, or an unknown bit")?;
     let mut to = Attributes::default();
     macro_rules! take {
         ($($bit:ident: $field:ident = $value:expr;)*) => {
@@ -29,15 +32,15 @@ pub unsafe fn modify(qp: Handle<Qp>, c: *mut ibv_qp_attr, mask: u32) -> Result<(
         };
     }
     take! {
-        STATE: state = State::from_code((*c).qp_state).ok_or(INVALID)?;
-        CURRENT_STATE: current_state = State::from_code((*c).cur_qp_state).ok_or(INVALID)?;
+        STATE: state = State::from_code((*c).qp_state).ok_or(INVALID).because("there is no such state")?;
+        CURRENT_STATE: current_state = State::from_code((*c).cur_qp_state).ok_or(INVALID).because("there is no such state")?;
         NOTIFY_DRAINED: notify_drained = (*c).en_sqd_async_notify != 0;
         ACCESS: access = Access::from_bits_truncate((*c).qp_access_flags);
         PKEY_INDEX: pkey_index = (*c).pkey_index;
         PORT: port = (*c).port_num;
         QKEY: qkey = (*c).qkey;
         ADDRESS: address = address::from_c(&(*c).ah_attr)?;
-        MTU: mtu = Mtu::from_code((*c).path_mtu).ok_or(INVALID)?;
+        MTU: mtu = Mtu::from_code((*c).path_mtu).ok_or(INVALID).because("path_mtu is from IBV_MTU_256, which is 1, to IBV_MTU_4096, which is 5")?;
         TIMEOUT: timeout = (*c).timeout;
         RETRIES: retries = (*c).retry_cnt;
         RNR_RETRIES: rnr_retries = (*c).rnr_retry;
@@ -53,6 +56,12 @@ pub unsafe fn modify(qp: Handle<Qp>, c: *mut ibv_qp_attr, mask: u32) -> Result<(
         note_state(qp, to.state);
     }
     Ok(())
+}
+
+/// The state that one of our queue pairs is really in.
+pub unsafe fn state_of(qp: *mut ibv_qp) -> Option<u32> {
+    // SAFETY: the caller has a queue pair of some device.
+    Some(unsafe { Handle::<Qp>::from_c(qp) }.ok()?.pair.query().ok()?.state as u32)
 }
 
 fn note_state(qp: Handle<Qp>, state: State) {

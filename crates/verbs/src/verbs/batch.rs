@@ -117,7 +117,7 @@ pub fn table(qp_base: ibv_qp) -> Table {
         ..Default::default()
     };
     Table {
-        c,
+        c: crate::watch::tables::queue_pair(c),
         atomic_write: step!(|open, key: u32, addr: u64, word: *const c_void| {
             let word: &[u8; 8] = FromC::from_c(word.cast::<[u8; 8]>())?;
             open.begin(AtomicWrite(Remote { addr, key }, u64::from_ne_bytes(*word)))
@@ -146,7 +146,8 @@ impl Open<'_> {
     #[inline(always)]
     fn begin(&mut self, operation: Operation) -> Result<()> {
         let requests = &mut self.batch.requests;
-        require(requests.len() < self.qp.pair.capacity().sends as usize, NO_MEMORY)?;
+        require(requests.len() < self.qp.pair.capacity().sends as usize, NO_MEMORY)
+            .because("the batch has more requests than max_send_wr")?;
         // SAFETY: the queue pair is live. The program sets these before each builder.
         let (id, flags) = unsafe { ((*self.qp.c()).c.wr_id, flags((*self.qp.c()).c.wr_flags)) };
         requests.push(Staged {
@@ -162,15 +163,24 @@ impl Open<'_> {
 
     #[inline(always)]
     fn aim(&mut self, target: Target) -> Result<()> {
-        self.batch.requests.last_mut().ok_or(INVALID)?.target = target;
+        self.batch
+            .requests
+            .last_mut()
+            .ok_or(INVALID)
+            .because("data or an address was set before any request was begun")?
+            .target = target;
         Ok(())
     }
 
     #[inline(always)]
     fn list(&mut self, list: &[Sge]) -> Result<()> {
-        require(list.len() <= self.qp.pair.capacity().send_pieces as usize, INVALID)?;
+        require(list.len() <= self.qp.pair.capacity().send_pieces as usize, INVALID)
+            .because("a list has more pieces than max_send_sge")?;
         let Batch { requests, pieces, .. } = self.batch;
-        let request = requests.last_mut().ok_or(INVALID)?;
+        let request = requests
+            .last_mut()
+            .ok_or(INVALID)
+            .because("data or an address was set before any request was begun")?;
         (request.range, request.inline) = (pieces.len()..pieces.len() + list.len(), None);
         pieces.extend_from_slice(list);
         Ok(())
@@ -179,10 +189,19 @@ impl Open<'_> {
     #[inline(always)]
     unsafe fn inline(&mut self, list: &[ibv_data_buf]) -> Result<()> {
         let Batch { requests, bytes, .. } = self.batch;
-        let (request, start) = (requests.last_mut().ok_or(INVALID)?, bytes.len());
+        let (request, start) = (
+            requests
+                .last_mut()
+                .ok_or(INVALID)
+                .because("data or an address was set before any request was begun")?,
+            bytes.len(),
+        );
         let mut room = self.qp.pair.capacity().inline as usize;
         for piece in list {
-            room = room.checked_sub(piece.length).ok_or(INVALID)?;
+            room = room
+                .checked_sub(piece.length)
+                .ok_or(INVALID)
+                .because("the inline data is longer than max_inline_data")?;
             // SAFETY: the caller's promise.
             bytes.extend_from_slice(unsafe { array(piece.addr.cast(), piece.length)? });
         }

@@ -54,7 +54,8 @@ pub fn allocate(pd: Handle<Pd>, len: usize, buffer: Out<'_, *mut Opaque>) -> Res
 }
 
 pub unsafe fn free(buffer: *mut Opaque) -> Result<()> {
-    let Buffer { len, .. } = buffers().remove(&buffer.addr()).ok_or(INVALID)?;
+    let Buffer { len, .. } =
+        buffers().remove(&buffer.addr()).ok_or(INVALID).because("there is no such buffer")?;
     // SAFETY: `allocate` mapped it, and the program is done with it.
     unsafe { munmap(buffer.cast(), len) }.map_err(Errno::from)
 }
@@ -69,6 +70,7 @@ fn check(pd: Handle<Pd>, buffer: *mut Opaque, at: *mut c_void, len: usize) -> Re
     let fits =
         |buffer: &Buffer| buffer.pd == pd.c().addr() && end.is_some_and(|end| end <= buffer.len);
     require(buffers().get(&buffer.addr()).is_some_and(fits), INVALID)
+        .because("the range is not within the buffer")
 }
 
 pub unsafe fn register(
@@ -91,8 +93,9 @@ pub unsafe fn register_extended(
     // SAFETY: the caller's promise; a field past the mask is read only if the mask has its bit.
     unsafe {
         let (mask, len) = ((*request).comp_mask, (*request).length);
-        require(mask & !(HAS_IOVA | HAS_ADDR | HAS_BUF) == 0, UNSUPPORTED)?;
-        require(mask & HAS_ADDR != 0, INVALID)?;
+        require(mask & !(HAS_IOVA | HAS_ADDR | HAS_BUF) == 0, UNSUPPORTED)
+            .because("only plain memory can be registered")?;
+        require(mask & HAS_ADDR != 0, INVALID).because("the request has no address")?;
         let at = (*request).addr;
         if mask & HAS_BUF != 0 {
             check(pd, (*request).buf, at, len)?;

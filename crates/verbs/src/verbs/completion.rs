@@ -73,8 +73,9 @@ pub unsafe fn create_extended(
     let flags =
         if request.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { request.flags } else { 0 };
     only(flags, SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, UNSUPPORTED)?;
-    require(request.wc_flags & !u64::from(FIELDS) == 0, UNSUPPORTED)?;
-    require(request.comp_vector < VECTORS as u32, INVALID)?;
+    require(request.wc_flags & !u64::from(FIELDS) == 0, UNSUPPORTED)
+        .because("wc_flags asks for a field that completions do not have")?;
+    require(request.comp_vector < VECTORS as u32, INVALID).because("comp_vector is from 0 to 3")?;
 
     let mut draft = Draft::new(context);
     channel.map_or(Ok(()), |channel| draft.uses(channel))?;
@@ -93,7 +94,7 @@ pub unsafe fn create_extended(
         cq_context: request.cq_context,
         handle: draft.number(),
         cqe: queue.capacity() as c_int,
-        ..polling_verbs()
+        ..crate::watch::tables::completion_queue(polling_verbs())
     };
     let shared = flags & SINGLE_THREADED == 0 && !parent.is_some_and(|pd| pd.single_threaded);
     draft.finish(c, Cq { queue, shared, current: Cell::default() })
@@ -112,7 +113,8 @@ pub fn arm(cq: Handle<Cq>, solicited_only: c_int) -> Result<()> {
 
 #[inline(always)]
 pub unsafe fn poll(cq: Handle<Cq>, max: c_int, mut into: *mut ibv_wc) -> Result<c_int> {
-    require(max == 0 || (max > 0 && !into.is_null()), INVALID)?;
+    require(max == 0 || (max > 0 && !into.is_null()), INVALID)
+        .because("the count is negative, or the array is null")?;
     let count = cq.queue.poll_with(max as usize, |completion| {
         let converted = ibv_wc {
             wr_id: completion.id,

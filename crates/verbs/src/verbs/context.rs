@@ -92,12 +92,18 @@ pub fn open(listed: &ibv_device) -> Result<*mut ibv_context> {
     let open =
         Open { device, device_memory: Default::default(), _endpoint: endpoint, _command: command };
     let context = Box::leak(Box::new(Context {
-        c: verbs_context { context, ..extended_verbs() }.into(),
+        c: crate::watch::tables::context(verbs_context { context, ..extended_verbs() }).into(),
         _private: [0; 32],
         objects: Objects::default(),
         open: ManuallyDrop::new(open),
     }));
     Ok(context.c())
+}
+
+/// Whether a context is one of ours whose device has failed.
+pub unsafe fn has_failed(context: *mut ibv_context) -> bool {
+    // SAFETY: the caller has a context of some device.
+    unsafe { <&Context>::from_c(context) }.is_ok_and(|context| context.device.has_failed())
 }
 
 /// Ends whatever the program has left in the context, as the kernel would.

@@ -52,8 +52,10 @@ impl Drop for Dm {
 
 pub fn create(context: &Context, request: &ibv_alloc_dm_attr) -> Result<*mut ibv_dm> {
     let len = request.length;
-    require(request.comp_mask == 0 && (1..=SIZE).contains(&len), INVALID)?;
-    require(request.log_align_req <= SIZE.ilog2(), INVALID)?;
+    require(request.comp_mask == 0 && (1..=SIZE).contains(&len), INVALID)
+        .because("the length is zero or above max_dm_size, or comp_mask is not zero")?;
+    require(request.log_align_req <= SIZE.ilog2(), INVALID)
+        .because("the alignment is above max_dm_size")?;
     let align = MIN_ALIGN.max(1 << request.log_align_req);
     let layout = Layout::from_size_align(len, align).map_err(|_| INVALID)?;
     let (draft, budget) = (Draft::new(context), context.device_memory.clone());
@@ -61,7 +63,7 @@ pub fn create(context: &Context, request: &ibv_alloc_dm_attr) -> Result<*mut ibv
     budget.fetch_update(Relaxed, Relaxed, take).map_err(|_| NO_MEMORY)?;
     // SAFETY: the layout is not empty.
     let dm = Dm { memory: unsafe { alloc_zeroed(layout) }, layout, budget };
-    require(!dm.memory.is_null(), NO_MEMORY)?;
+    require(!dm.memory.is_null(), NO_MEMORY).because("there is not that much memory left")?;
     let c = ibv_dm {
         memcpy_to_dm: slot!((dm: *mut ibv_dm, offset: u64, from: *const c_void, len: usize)
             -> c_int, code, write),

@@ -89,7 +89,11 @@ pub unsafe fn create_parent(
 
     let mut allocator = None;
     if request.comp_mask & ALLOCATORS != 0 {
-        let (allocate, free) = request.alloc.zip(request.free).ok_or(INVALID)?;
+        let (allocate, free) = request
+            .alloc
+            .zip(request.free)
+            .ok_or(INVALID)
+            .because("an allocator needs both alloc and free")?;
         let given = request.comp_mask & ARGUMENT != 0;
         let argument = if given { request.pd_context } else { std::ptr::null_mut() };
         allocator = Some(Allocator { allocate, free, pd: pd.c(), argument });
@@ -106,7 +110,8 @@ pub fn create_thread_domain(context: &Context, request: &ibv_td_init_attr) -> Re
 pub fn open_xrc(context: &Context, request: &ibv_xrcd_init_attr) -> Result<*mut ibv_xrcd> {
     const NEEDED: u32 = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
     only(request.comp_mask, NEEDED, UNSUPPORTED)?;
-    require(request.comp_mask == NEEDED, INVALID)?;
+    require(request.comp_mask == NEEDED, INVALID)
+        .because("comp_mask must name both fd and oflags")?;
     let flag = |flag| request.oflags & flag != 0;
     let domain = match request.fd {
         -1 => context.device.xrc_domain()?,

@@ -38,7 +38,8 @@ fn wait<T>(
         fn read(fd: c_int, into: *mut c_void, len: usize) -> isize;
     }
     // The descriptor is the parent's too, whose event this would take.
-    require(!context.device.is_inherited(), Errno(libc::EACCES))?;
+    require(!context.device.is_inherited(), Errno(libc::EACCES))
+        .because("the context is the parent process's; open the device again")?;
     loop {
         let mut count = 0u64;
         // SAFETY: `count` has eight bytes.

@@ -77,8 +77,15 @@ macro_rules! exports {
         $(
             #[unsafe(no_mangle)]
             unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
-                exports!(@forward $how $name $returns $($argument)*);
-                returns::$returns(exports!(@run $how $name $with, $($argument),*))
+                let verb = || {
+                    exports!(@forward $how $name $returns $($argument)*);
+                    returns::$returns(exports!(@run $how $name $with, $($argument),*))
+                };
+                if !crate::watch::is_on() {
+                    return verb();
+                }
+                // SAFETY: the program keeps the verb's contract.
+                unsafe { observed!($name, $returns, ($($argument),*), verb) }
             }
         )*
     };

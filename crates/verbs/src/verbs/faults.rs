@@ -77,5 +77,8 @@ pub unsafe fn check(verb: &str, subject: impl Subject) -> Result<()> {
 }
 
 pub fn refuse(device: &fabric::Device, verb: &str, qp: Option<u32>) -> Result<()> {
-    device.injected_errno(verb, qp).map_or(Ok(()), |errno| Err(Errno(errno)))
+    device
+        .injected_errno(verb, qp)
+        .map_or(Ok(()), |errno| Err(Errno(errno)))
+        .because("a fault rule picked it")
 }

@@ -25,6 +25,9 @@ mod queue_pair;
 mod region;
 mod shared_receive;
 
+pub use self::attributes::state_of;
+pub use self::context::has_failed;
+
 /// What nearly every module here needs.
 mod prelude {
     pub use std::ffi::{c_int, c_void};
@@ -37,11 +40,13 @@ mod prelude {
     pub use crate::border::{
         BUSY, Errno, FromC, INVALID, NO_MEMORY, Out, Result, UNSUPPORTED, require,
     };
+    pub use crate::watch::Because;
 
     /// Refuses a mask with bits outside `known`.
     #[inline]
     pub fn only(mask: u32, known: u32, otherwise: Errno) -> Result<()> {
         require(mask & !known == 0, otherwise)
+            .because("a mask or a set of flags has a bit that the device does not know")
     }
 
     /// A C array, whose pointer may be anything when it is empty.

@@ -59,7 +59,9 @@ impl<T: Object, C> FromC<*mut C> for Handle<T> {
         // SAFETY: every object begins with its context, and one of our context's is a shell.
         let live =
             unsafe { Context::is_ours(*pointer.cast()) && (*shell.as_ref().body.get()).is_some() };
-        require(live, INVALID).map(|()| Self(shell))
+        require(live, INVALID)
+            .because("an object is another device's, or its context has been closed")
+            .map(|()| Self(shell))
     }
 }
 
@@ -156,7 +158,8 @@ impl<'a> Draft<'a> {
 
     /// Keeps `other`, which must be of the same context, from being destroyed before this.
     pub fn uses<T: Object>(&mut self, other: Handle<T>) -> Result<()> {
-        require(std::ptr::eq(other.context(), self.context), INVALID)?;
+        require(std::ptr::eq(other.context(), self.context), INVALID)
+            .because("the objects belong to different contexts")?;
         self.uses.push(other.hold());
         Ok(())
     }

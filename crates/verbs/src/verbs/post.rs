@@ -101,7 +101,10 @@ unsafe fn send_one<const MORE: bool>(qp: &Qp, c: &ibv_send_wr) -> Result<()> {
         let payload = if c.send_flags & IBV_SEND_INLINE == 0 || local {
             Payload::List(list)
         } else {
-            let slots = inline.get_mut(..list.len()).ok_or(INVALID)?;
+            let slots = inline
+                .get_mut(..list.len())
+                .ok_or(INVALID)
+                .because("a list has at most 32 pieces")?;
             for (slot, piece) in slots.iter_mut().zip(list) {
                 slot.write(array(piece.addr as *const u8, piece.len as usize)?);
             }
@@ -148,7 +151,7 @@ unsafe fn operation(c: &ibv_send_wr) -> Result<Operation> {
             IBV_WR_ATOMIC_FETCH_AND_ADD => Operation::FetchAdd(word(), c.wr.atomic.compare_add),
             IBV_WR_LOCAL_INV => Operation::Invalidate(c.imm_data),
             IBV_WR_BIND_MW => bind_type_2(c.bind_mw.mw, c.bind_mw.rkey, &c.bind_mw.bind_info)?,
-            _ => return Err(INVALID),
+            _ => return Err(INVALID).because("the device has no such opcode"),
         })
     }
 }
@@ -161,7 +164,8 @@ unsafe fn bind(mw: Handle<Mw>, kind: u32, key: u32, to: &ibv_mw_bind_info) -> Re
         let region = Option::<Handle<Mr>>::from_c(to.mr)?;
         (*mw.c(), region.map(|region| (*region.c()).lkey))
     };
-    require(window.r#type == kind && (region.is_some() || to.length == 0), INVALID)?;
+    require(window.r#type == kind && (region.is_some() || to.length == 0), INVALID)
+        .because("the window is of the other type, or bytes are bound without a region")?;
     Ok(Operation::Bind(Bind {
         window: window.rkey,
         tag: key as u8,
@@ -179,7 +183,8 @@ pub unsafe fn bind_type_2(mw: *mut ibv_mw, key: u32, to: &ibv_mw_bind_info) -> R
 
 /// `ibv_bind_mw`, which chooses the window's next key itself.
 pub unsafe fn bind_type_1(qp: Handle<Qp>, mw: Handle<Mw>, request: &ibv_mw_bind) -> Result<()> {
-    require(request.bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED == 0, INVALID)?;
+    require(request.bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED == 0, INVALID)
+        .because("a window of type 1 cannot be zero-based")?;
     // SAFETY: the caller's promise.
     unsafe {
         let key = (*mw.c()).rkey;

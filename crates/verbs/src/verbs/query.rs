@@ -28,7 +28,7 @@ const LINK_POLLING: u8 = 2;
 const PORT_DOWN: u32 = 1;
 
 fn check_port(port: u32) -> Result<()> {
-    require(port == PORT.into(), INVALID)
+    require(port == PORT.into(), INVALID).because("the only port is 1")
 }
 
 fn limits(context: &Context) -> ibv_device_attr {
@@ -94,7 +94,7 @@ pub unsafe fn device_extended(
     const DATAGRAM: u32 = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
     const UNRELIABLE: u32 = DATAGRAM | IBV_ODP_SUPPORT_WRITE;
     const RELIABLE: u32 = UNRELIABLE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
-    require(size >= size_of::<ibv_device_attr>(), INVALID)?;
+    require(size >= size_of::<ibv_device_attr>(), INVALID).because("the structure is too short")?;
     let orig_attr = limits(context);
     let attributes = ibv_device_attr_ex {
         orig_attr,
@@ -168,7 +168,11 @@ pub fn speed(_: &Context, port: u32, result: Out<'_, u64>) -> Result<()> {
 fn entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry> {
     check_port(port)?;
     if let Some(interface) = context.device.ethernet() {
-        let address = interface.addresses.get(index as usize).ok_or(INVALID)?;
+        let address = interface
+            .addresses
+            .get(index as usize)
+            .ok_or(INVALID)
+            .because("the GID table has no entry with that index")?;
         return Ok(ibv_gid_entry {
             gid: ibv_gid { raw: Ethernet::gid_of(*address).0 },
             gid_index: index,
@@ -177,7 +181,7 @@ fn entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry> {
             ndev_ifindex: interface.index,
         });
     }
-    require(index == 0, INVALID)?;
+    require(index == 0, INVALID).because("the table has one entry, with index 0")?;
     let gid = ibv_gid { raw: context.device.port().gid.0 };
     Ok(ibv_gid_entry { gid, port_num: port, gid_type: IBV_GID_TYPE_IB, ..Default::default() })
 }
@@ -201,7 +205,8 @@ pub unsafe fn gid_entry(
     flags: u32,
     size: usize,
 ) -> Result<()> {
-    require(flags == 0 && size >= size_of::<ibv_gid_entry>(), INVALID)?;
+    require(flags == 0 && size >= size_of::<ibv_gid_entry>(), INVALID)
+        .because("flags must be zero, and the entry whole")?;
     // SAFETY: the caller's promise.
     unsafe { write_sized(result, size, &entry(context, port, index)?) }
 }
@@ -214,7 +219,7 @@ pub unsafe fn gid_table(
     size: usize,
 ) -> Result<isize> {
     let count = context.device.ethernet().map_or(1, |interface| interface.addresses.len());
-    require(room >= count, INVALID)?;
+    require(room >= count, INVALID).because("there is no room for the whole table")?;
     for index in 0..count {
         let place = result.wrapping_byte_add(index * size);
         // SAFETY: the caller's promise of `room` entries of this size.
@@ -225,14 +230,16 @@ pub unsafe fn gid_table(
 
 pub fn pkey(_: &Context, port: u8, index: c_int, result: Out<'_, u16>) -> Result<()> {
     check_port(port.into())?;
-    require(index == 0, INVALID)?;
+    require(index == 0, INVALID).because("the table has one entry, with index 0")?;
     result.write(PKEY.to_be());
     Ok(())
 }
 
 pub fn pkey_index(_: &Context, port: u8, pkey: u16) -> Result<c_int> {
     check_port(port.into())?;
-    require(pkey == PKEY.to_be(), Errno(libc::ENOENT)).map(|()| 0)
+    require(pkey == PKEY.to_be(), Errno(libc::ENOENT))
+        .because("the only partition key is 0xffff")
+        .map(|()| 0)
 }
 
 pub fn nanoseconds(clock: ClockId) -> u64 {

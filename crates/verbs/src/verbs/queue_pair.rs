@@ -63,9 +63,11 @@ pub unsafe fn create_extended(
         let mask = (*request).comp_mask;
         let has = |field| mask & field != 0;
         only(mask, KNOWN, UNSUPPORTED)?;
-        require(!has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || (*request).create_flags == 0, UNSUPPORTED)?;
+        require(!has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || (*request).create_flags == 0, UNSUPPORTED)
+            .because("no create_flags are supported")?;
         if (*request).qp_type == IBV_QPT_XRC_RECV {
-            require(has(IBV_QP_INIT_ATTR_XRCD), INVALID)?;
+            require(has(IBV_QP_INIT_ATTR_XRCD), INVALID)
+                .because("an XRC target needs IBV_QP_INIT_ATTR_XRCD")?;
             let (xrcd, mut draft) = (Handle::<Xrcd>::from_c((*request).xrcd)?, Draft::new(context));
             draft.uses(xrcd)?;
             // The target has no use for the domain, but librdmacm reads it back from here.
@@ -73,9 +75,11 @@ pub unsafe fn create_extended(
             let c = ibv_qp { qp_context: (*request).qp_context, pd, ..Default::default() };
             return Qp::new(xrcd.0.target(draft.tag())?, Service::XrcReceive).finish(draft, c);
         }
-        require(has(IBV_QP_INIT_ATTR_PD), INVALID)?;
+        require(has(IBV_QP_INIT_ATTR_PD), INVALID)
+            .because("comp_mask lacks IBV_QP_INIT_ATTR_PD")?;
         let pd = Handle::<Pd>::from_c((*request).pd)?;
-        require(std::ptr::eq(pd.context(), context), INVALID)?;
+        require(std::ptr::eq(pd.context(), context), INVALID)
+            .because("the protection domain is another context's")?;
         let operations = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*request).send_ops_flags);
         // The plain structure's padding is the extended one's mask, which is left as it is.
         make(pd, &mut *request.cast(), operations)
@@ -88,10 +92,16 @@ unsafe fn make(
     operations: Option<u64>,
 ) -> Result<*mut ibv_qp> {
     let service = match request.qp_type {
-        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => return Err(UNSUPPORTED),
-        code => Service::from_code(code).ok_or(INVALID)?,
+        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => {
+            return Err(UNSUPPORTED)
+                .because("raw packet and vendors' queue pairs are not supported");
+        }
+        code => Service::from_code(code)
+            .ok_or(INVALID)
+            .because("there is no such type of queue pair")?,
     };
-    require(operations.unwrap_or(0) & !batch::operations(service) == 0, UNSUPPORTED)?;
+    require(operations.unwrap_or(0) & !batch::operations(service) == 0, UNSUPPORTED)
+        .because("send_ops_flags has an operation that this type of queue pair lacks")?;
     let receiving = service != Service::XrcSend;
     // SAFETY: the caller's promise.
     let (sends, receives, shared): (Handle<Cq>, Handle<Cq>, Option<Handle<Srq>>) = unsafe {
@@ -147,7 +157,8 @@ fn rounded_up(asked: Capacity) -> Capacity {
 pub unsafe fn open(context: &Context, request: &ibv_qp_open_attr) -> Result<*mut ibv_qp> {
     const NEEDED: u32 = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
     only(request.comp_mask, NEEDED | IBV_QP_OPEN_ATTR_CONTEXT, UNSUPPORTED)?;
-    require(request.comp_mask & NEEDED == NEEDED && request.qp_type == IBV_QPT_XRC_RECV, INVALID)?;
+    require(request.comp_mask & NEEDED == NEEDED && request.qp_type == IBV_QPT_XRC_RECV, INVALID)
+        .because("it takes the number, the XRC domain and the type IBV_QPT_XRC_RECV")?;
     // SAFETY: the caller's promise.
     let xrcd = unsafe { Handle::<Xrcd>::from_c(request.xrcd)? };
     let mut draft = Draft::new(context);
@@ -161,7 +172,9 @@ pub unsafe fn open(context: &Context, request: &ibv_qp_open_attr) -> Result<*mut
 }
 
 pub fn extended(qp: Handle<Qp>) -> Result<*mut ibv_qp_ex> {
-    require(qp.extended, UNSUPPORTED).map(|()| qp.c().cast())
+    require(qp.extended, UNSUPPORTED)
+        .because("the queue pair was made without send_ops_flags")
+        .map(|()| qp.c().cast())
 }
 
 /// Only the last byte of a message is sure to become visible in order, so this promises nothing.

@@ -46,7 +46,9 @@ impl Object for Mw {
 
 /// Hints, such as relaxed ordering, are dropped; any other unknown right is refused.
 pub fn access(flags: u32) -> Result<Access> {
-    Access::from_bits(flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB)).ok_or(INVALID)
+    Access::from_bits(flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB))
+        .ok_or(INVALID)
+        .because("the access flags have a bit that the device does not know")
 }
 
 pub unsafe fn register(
@@ -81,9 +83,13 @@ pub fn register_device_memory(
     flags: u32,
 ) -> Result<*mut ibv_mr> {
     let (mut draft, access) = (Draft::new(pd.context()), access(flags)?);
-    require(access.contains(Access::ZERO_BASED) && !access.contains(Access::ON_DEMAND), INVALID)?;
+    require(access.contains(Access::ZERO_BASED) && !access.contains(Access::ON_DEMAND), INVALID)
+        .because("device memory is registered zero-based, and not on demand")?;
     draft.uses(dm)?;
-    let at = dm.locate(offset, len).ok_or(INVALID)?;
+    let at = dm
+        .locate(offset, len)
+        .ok_or(INVALID)
+        .because("the range is not within the device memory")?;
     // SAFETY: the range is in the device memory, which outlives the region and is only copied.
     let region = unsafe { pd.domain.register_raw(at as u64, len as u64, 0, access)? };
     let registration =
@@ -119,15 +125,18 @@ pub unsafe fn reregister(
     let mut old = mr.lock();
     // These failures are IBV_REREG_MR_ERR_INPUT, which is -1.
     only(changes, ALL, INVALID)?;
-    require(!old.on_device && (!moved || (len > 0 && !at.is_null())), INVALID)?;
-    require(flags == 0 || changed(IBV_REREG_MR_CHANGE_ACCESS), INVALID)?;
+    require(!old.on_device && (!moved || (len > 0 && !at.is_null())), INVALID)
+        .because("the new range is empty or null, or the region is device memory")?;
+    require(flags == 0 || changed(IBV_REREG_MR_CHANGE_ACCESS), INVALID)
+        .because("access flags need IBV_REREG_MR_CHANGE_ACCESS")?;
 
     // SAFETY: the caller's promise. The lock keeps other re-registrations off the C structure.
     let mut replace = || unsafe {
         let c = &mut *mr.c();
         let pd = Handle::<Pd>::from_c(if changed(IBV_REREG_MR_CHANGE_PD) { pd } else { c.pd })?;
-        require(changes != 0 && std::ptr::eq(pd.context(), mr.context()), INVALID)?;
-        require(!old.region.is_in_use(), BUSY)?;
+        require(changes != 0 && std::ptr::eq(pd.context(), mr.context()), INVALID)
+            .because("nothing is to change, or the protection domain is another context's")?;
+        require(!old.region.is_in_use(), BUSY).because("a window is still bound to it")?;
         let (at, len, start) =
             if moved { (at, len, at as u64) } else { (c.addr, c.length, old.start) };
         let access = if changed(IBV_REREG_MR_CHANGE_ACCESS) { access(flags)? } else { old.access };
@@ -149,7 +158,7 @@ pub unsafe fn advise(
     len: u32,
 ) -> Result<()> {
     only(flags, IBV_ADVISE_MR_FLAG_FLUSH, INVALID)?;
-    require(len > 0, INVALID)?;
+    require(len > 0, INVALID).because("the list is empty")?;
     // SAFETY: the caller's promise.
     for &piece in unsafe { pieces(list, len as usize)? } {
         match advice {
@@ -159,7 +168,7 @@ pub unsafe fn advise(
             IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => {
                 pd.domain.prefetch(fabric::Sge { len: 0, ..piece }, false)?;
             }
-            _ => return Err(UNSUPPORTED),
+            _ => return Err(UNSUPPORTED).because("there is no such advice"),
         }
     }
     Ok(())
@@ -170,7 +179,7 @@ pub fn create_window(pd: Handle<Pd>, kind: u32) -> Result<*mut ibv_mw> {
     let window = pd.domain.window(match kind {
         IBV_MW_TYPE_1 => WindowKind::One,
         IBV_MW_TYPE_2 => WindowKind::Two,
-        _ => return Err(INVALID),
+        _ => return Err(INVALID).because("a window is of type 1 or 2"),
     })?;
     let (rkey, handle) = (window.key(), draft.number());
     let c = ibv_mw { pd: pd.c(), rkey, handle, r#type: kind, ..Default::default() };

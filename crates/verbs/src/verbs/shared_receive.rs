@@ -30,18 +30,23 @@ pub unsafe fn create_extended(
         let plain = FromC::from_c(request.cast::<ibv_srq_init_attr>())?;
         let mask = (*request).comp_mask;
         only(mask, IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | XRC, UNSUPPORTED)?;
-        require(mask & IBV_SRQ_INIT_ATTR_PD != 0, INVALID)?;
+        require(mask & IBV_SRQ_INIT_ATTR_PD != 0, INVALID)
+            .because("comp_mask lacks IBV_SRQ_INIT_ATTR_PD")?;
         let pd = Handle::<Pd>::from_c((*request).pd)?;
-        require(std::ptr::eq(pd.context(), context), INVALID)?;
+        require(std::ptr::eq(pd.context(), context), INVALID)
+            .because("the protection domain is another context's")?;
         let typed = mask & IBV_SRQ_INIT_ATTR_TYPE != 0;
-        let xrc = match if typed { (*request).srq_type } else { IBV_SRQT_BASIC } {
-            IBV_SRQT_BASIC => None,
-            IBV_SRQT_XRC if mask & XRC == XRC => {
-                Some((FromC::from_c((*request).xrcd)?, FromC::from_c((*request).cq)?))
-            }
-            IBV_SRQT_TM => return Err(UNSUPPORTED),
-            _ => return Err(INVALID),
-        };
+        let xrc =
+            match if typed { (*request).srq_type } else { IBV_SRQT_BASIC } {
+                IBV_SRQT_BASIC => None,
+                IBV_SRQT_XRC if mask & XRC == XRC => {
+                    Some((FromC::from_c((*request).xrcd)?, FromC::from_c((*request).cq)?))
+                }
+                IBV_SRQT_TM => return Err(UNSUPPORTED).because("tag matching is not supported"),
+                _ => return Err(INVALID).because(
+                    "the type is unknown, or is XRC without an XRC domain and a completion queue",
+                ),
+            };
         make(pd, plain, xrc)
     }
 }
@@ -80,6 +85,6 @@ pub fn query(srq: Handle<Srq>, result: Out<'_, ibv_srq_attr>) -> Result<()> {
 }
 
 pub fn number(srq: Handle<Srq>, result: Out<'_, u32>) -> Result<()> {
-    result.write(srq.queue.number().ok_or(UNSUPPORTED)?);
+    result.write(srq.queue.number().ok_or(UNSUPPORTED).because("only an XRC queue has a number")?);
     Ok(())
 }

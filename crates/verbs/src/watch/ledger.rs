@@ -1,0 +1,532 @@
+//! The program's objects, kept in order to find the mistakes that hardware punishes only sometimes.
+//!
+//! Objects are known by their addresses. Whatever another thread could see the effect of is entered
+//! before the call, and taken back if the call fails.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use cordage_abi::verbs::*;
+use cordage_fabric::explain::names::{STATUSES, counted, list};
+
+use super::arguments::{chain, pieces};
+use super::requests::{Region, Request, Requests, builds};
+use super::{Arg, Call, show, tell};
+use crate::per_process::PerProcess;
+
+/// How many objects or requests a sentence names.
+const MAX_NAMED: usize = 4;
+
+#[derive(Default)]
+struct Object {
+    kind: &'static str,
+    name: String,
+    context: usize,
+    /// The objects that it keeps from being destroyed.
+    uses: Vec<usize>,
+    /// A region's key or a queue pair's number.
+    number: Option<Number>,
+    region: Option<Region>,
+    /// For a completion queue, the size that was asked for, and the completions that each queue can
+    /// leave in it.
+    size: u64,
+    feeders: HashMap<(usize, bool), u64>,
+    demand: u64,
+    queues: Option<Box<Queues>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Number {
+    Key(u32),
+    QueuePair(u32),
+}
+
+/// Those of a queue pair, or a shared receive queue.
+#[derive(Default)]
+struct Queues {
+    capacity: ibv_qp_cap,
+    signal_all: bool,
+    shared: usize,
+    sends: Requests,
+    receives: Requests,
+    /// The requests since `ibv_wr_start`.
+    batch: Vec<Request>,
+    /// Why it is in the error state, and whether that has been said.
+    fate: Option<String>,
+    flushing: bool,
+}
+
+#[derive(Default)]
+struct Ledger {
+    objects: BTreeMap<usize, Object>,
+    /// By context and number.
+    numbered: HashMap<(usize, Number), usize>,
+    serial: u64,
+}
+
+/// How to take back what was entered before a call.
+#[derive(Default)]
+pub struct Undo {
+    removed: Vec<(usize, Object)>,
+    posted: Range<u64>,
+    /// What is to be said if the call succeeds.
+    mistakes: Vec<String>,
+}
+
+static LEDGER: PerProcess<Mutex<Ledger>> = PerProcess::new();
+
+fn ledger() -> MutexGuard<'static, Ledger> {
+    LEDGER.get().lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn address(object: Arg) -> usize {
+    object.pointer().unwrap_or(0)
+}
+
+/// As in "a, b, c, d and 5 more".
+fn some_of(names: impl IntoIterator<Item = String>) -> String {
+    let mut names = names.into_iter();
+    let mut named: Vec<_> = names.by_ref().take(MAX_NAMED).collect();
+    named.extend(Some(names.count()).filter(|more| *more > 0).map(|more| format!("{more} more")));
+    list(&named)
+}
+
+fn inventory<'a>(objects: impl Iterator<Item = &'a Object>) -> Option<String> {
+    let mut kinds: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    objects.for_each(|object| kinds.entry(object.kind).or_default().push(object.name.clone()));
+    let kinds = kinds.into_iter().map(|(kind, mut names)| {
+        names.sort();
+        format!("{} ({})", counted(names.len() as u64, kind), some_of(names))
+    });
+    Some(list(&kinds.collect::<Vec<_>>())).filter(|text| !text.is_empty())
+}
+
+fn destroys(name: &str) -> bool {
+    ["ibv_destroy_", "ibv_dealloc_", "ibv_dereg_", "ibv_close_", "ibv_free_dm"]
+        .iter()
+        .any(|start| name.starts_with(start))
+}
+
+pub unsafe fn before(call: &Call<'_>) -> Undo {
+    let (mut ledger, mut undo) = (ledger(), Undo::default());
+    let (first, serial) = (call.arguments.first().map_or(0, |it| address(*it)), ledger.serial);
+    if destroys(call.name) {
+        ledger.remove(first, &mut undo);
+    } else if let Some(mut queues) = ledger.objects.get_mut(&first).and_then(|it| it.queues.take())
+    {
+        // SAFETY: the caller's promise.
+        unsafe { ledger.enter_requests(call, first, &mut queues) };
+        ledger.objects.entry(first).and_modify(|object| object.queues = Some(queues));
+    }
+    undo.posted = serial..ledger.serial;
+    undo
+}
+
+pub unsafe fn undo(call: &Call<'_>, mut undo: Undo) {
+    let mut ledger = ledger();
+    undo.removed.into_iter().for_each(|(address, object)| ledger.insert(address, object));
+    // SAFETY: the caller's promise.
+    undo.posted.start += unsafe {
+        match *call.arguments {
+            [_, Arg::Sends(first), Arg::BadSend(bad)] => {
+                chain(first, |it| it.next).position(|it| std::ptr::eq(it, *bad))
+            }
+            [_, Arg::Receives(first), Arg::BadReceive(bad)] => {
+                chain(first, |it| it.next).position(|it| std::ptr::eq(it, *bad))
+            }
+            _ => None,
+        }
+    }
+    .unwrap_or(0) as u64;
+    if let Some(queues) = call.arguments.first().and_then(|it| ledger.queues(address(*it))) {
+        queues.sends.withdraw(&undo.posted);
+        queues.receives.withdraw(&undo.posted);
+    }
+}
+
+pub unsafe fn after(call: &Call<'_>, result: Arg, undo: Undo) {
+    undo.mistakes.iter().for_each(|sentence| tell(sentence));
+    let mut ledger = ledger();
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (call.name, call.arguments) {
+            ("ibv_modify_qp", &[qp, Arg::QpAttributes(to), Arg::Number(mask)])
+                if mask as u32 & IBV_QP_STATE != 0 =>
+            {
+                ledger.queues(address(qp)).into_iter().for_each(|it| it.enter((*to).qp_state));
+            }
+            ("ibv_resize_cq", &[cq, Arg::Number(size)]) => {
+                ledger.objects.entry(address(cq)).and_modify(|cq| cq.size = size as u64);
+                ledger.check_size(address(cq));
+            }
+            ("ibv_rereg_mr", &[Arg::Mr(mr), ..]) => {
+                let (address, len) = ((*mr).addr as u64, (*mr).length as u64);
+                let Some(object) = ledger.objects.get_mut(&mr.addr()) else { return };
+                object.uses = vec![(*mr).pd.addr()];
+                for it in
+                    object.region.iter_mut().filter(|it| (it.address, it.len) != (address, len))
+                {
+                    (it.address, it.len, it.start) = (address, len, address);
+                }
+            }
+            ("ibv_qp_to_qp_ex", _) => {}
+            _ if result.kind().is_some() => ledger.create(call, result),
+            _ => {}
+        }
+    }
+}
+
+pub unsafe fn completed(context: *mut ibv_context, completion: &ibv_wc) {
+    let mut ledger = ledger();
+    let key = (context.addr(), Number::QueuePair(completion.qp_num));
+    let found = ledger.numbered.get(&key).copied();
+    let Some(queues) = found.and_then(|qp| ledger.queues(qp)) else { return };
+    let (id, name) = (completion.wr_id, format!("QP {:#08x}", completion.qp_num));
+    match completion.status {
+        IBV_WC_SUCCESS => {}
+        IBV_WC_WR_FLUSH_ERR if std::mem::replace(&mut queues.flushing, true) => {}
+        IBV_WC_WR_FLUSH_ERR => {
+            // SAFETY: the context is that of a live completion queue.
+            let why = queues.fate.as_deref().unwrap_or(
+                match unsafe { crate::verbs::has_failed(context) } {
+                    true => "its device has failed",
+                    false => "a request from it or to it has failed, or a fault rule has ended it",
+                },
+            );
+            tell(&format!(
+                "wr_id {id} on {name} ended with IBV_WC_WR_FLUSH_ERR, as will all that follow: the \
+                 queue pair is in the error state because {why}"
+            ));
+        }
+        status => {
+            queues.fate.get_or_insert(format!("wr_id {id} failed with {}", STATUSES.full(status)));
+        }
+    }
+    match (completion.opcode & IBV_WC_RECV != 0, queues.shared) {
+        (false, _) => queues.sends.sent(completion, &name),
+        (true, 0) => queues.receives.received(id),
+        (true, shared) => ledger.queues(shared).into_iter().for_each(|it| it.receives.received(id)),
+    }
+}
+
+pub fn report_leftovers() {
+    // The program may be exiting from a signal's handler, in the middle of a verb.
+    let attempt = |_| LEDGER.get().try_lock().inspect_err(|_| std::thread::yield_now()).ok();
+    let Some(ledger) = (0..1000).find_map(attempt) else { return };
+    // librdmacm never closes the contexts that it opens, so those alone are nobody's mistake.
+    let left = inventory(ledger.objects.values().filter(|object| object.kind != "context"));
+    left.inspect(|left| tell(&format!("the process is exiting without having destroyed {left}")));
+}
+
+/// Why an object cannot be destroyed.
+pub fn users(object: Arg) -> String {
+    let ledger = ledger();
+    let users = ledger.objects.values().filter(|other| other.uses.contains(&address(object)));
+    match (inventory(users), object) {
+        (Some(users), _) => format!("it is still used by {users}"),
+        (None, Arg::Qp(_)) => "it is still attached to a multicast group".into(),
+        (None, Arg::Mr(_)) => "a window is still bound to it".into(),
+        (None, _) => "another object still uses it".into(),
+    }
+}
+
+/// What fills the queue that a post has found full.
+pub fn occupancy(call: &Call<'_>) -> Option<String> {
+    let mut ledger = ledger();
+    let queues = ledger.queues(address(call.arguments[0]))?;
+    let ibv_qp_cap { max_send_wr, max_recv_wr, .. } = queues.capacity;
+    if call.name.ends_with("_recv") {
+        return Some(format!(": it was made for {}", counted(max_recv_wr, "receive")));
+    }
+    let (posted, signalled) =
+        (queues.sends.iter().count(), queues.sends.iter().filter(|it| it.signalled).count());
+    Some(format!(
+        ": max_send_wr is {max_send_wr}, and it has {posted} posted, {signalled} of them signalled. \
+         A request keeps its place until its own completion or a later one has been polled"
+    ))
+}
+
+/// The limits of the queue that has refused a post.
+pub fn made_with(call: &Call<'_>) -> Option<String> {
+    let capacity = ledger().queues(address(call.arguments[0]))?.capacity;
+    Some(match call.arguments[0] {
+        Arg::Srq(_) => format!(" (it has max_sge={})", capacity.max_recv_sge),
+        _ => format!(" (it has {})", show::capacity(capacity)),
+    })
+}
+
+impl Queues {
+    fn enter(&mut self, state: u32) {
+        match state {
+            IBV_QPS_ERR => {
+                let why = "the program moved it there, with ibv_modify_qp or rdma_disconnect";
+                self.fate.get_or_insert(why.into());
+            }
+            IBV_QPS_RESET => {
+                let Self { capacity, signal_all, shared, .. } = *self;
+                *self = Self { capacity, signal_all, shared, ..Self::default() };
+            }
+            _ => (self.fate, self.flushing) = (None, false),
+        }
+    }
+}
+
+impl Ledger {
+    fn queues(&mut self, address: usize) -> Option<&mut Queues> {
+        self.objects.get_mut(&address)?.queues.as_deref_mut()
+    }
+
+    fn insert(&mut self, address: usize, object: Object) {
+        self.numbered.extend(object.number.map(|number| ((object.context, number), address)));
+        self.objects.insert(address, object);
+    }
+
+    fn take(&mut self, address: usize) -> Option<(usize, Object)> {
+        let object = self.objects.remove(&address)?;
+        object.number.and_then(|number| self.numbered.remove(&(object.context, number)));
+        Some((address, object))
+    }
+
+    fn remove(&mut self, address: usize, undo: &mut Undo) {
+        let Some((_, object)) = self.take(address) else { return };
+        if object.kind == "context" {
+            let within = self.objects.iter().filter(|(_, other)| other.context == address);
+            let left = inventory(within.clone().map(|(_, other)| other));
+            let name = &object.name;
+            undo.mistakes
+                .extend(left.map(|left| format!("{name} was closed while it still had {left}")));
+            let within: Vec<_> = within.map(|(address, _)| *address).collect();
+            undo.removed.extend(within.into_iter().filter_map(|address| self.take(address)));
+        }
+        if let Some(Number::Key(key)) = object.number {
+            undo.mistakes.extend(self.uses_of_region(&object, key));
+        }
+        for used in &object.uses {
+            let Some(cq) = self.objects.get_mut(used) else { continue };
+            let fed = [true, false].map(|sends| cq.feeders.remove(&(address, sends)).unwrap_or(0));
+            cq.demand -= fed[0] + fed[1];
+        }
+        undo.removed.push((address, object));
+    }
+
+    fn uses_of_region(&self, region: &Object, key: u32) -> Vec<String> {
+        let name = &region.name;
+        let mut mistakes = Vec::new();
+        if let Some(Region { address, len, .. }) = region.region.filter(Region::has_been_unmapped) {
+            mistakes.push(format!(
+                "{name}, {len} bytes at {address:#x}, was unmapped while it was still registered. A \
+                 card would have gone on using the old pages"
+            ));
+        }
+        for user in self.objects.values().filter(|other| other.context == region.context) {
+            // A queue pair in the error state touches no memory.
+            let Some(queues) = user.queues.as_ref().filter(|it| it.fate.is_none() && !it.flushing)
+            else {
+                continue;
+            };
+            for (kind, requests) in [("send", &queues.sends), ("receive", &queues.receives)] {
+                let count = requests.using(key).count() as u64;
+                mistakes.extend((count > 0).then(|| {
+                    format!(
+                        "{name} was deregistered while in use by {} on {} (wr_id {}), for which no \
+                         completion had been polled",
+                        counted(count, &format!("{kind} request")),
+                        user.name,
+                        some_of(requests.using(key).map(|id| id.to_string())),
+                    )
+                }));
+            }
+        }
+        mistakes
+    }
+
+    unsafe fn create(&mut self, call: &Call<'_>, made: Arg) {
+        let objects =
+            call.arguments.iter().filter(|it| it.kind().is_some_and(|it| it != "context"));
+        // SAFETY: the caller's promise. Every object but a context begins with its context.
+        unsafe {
+            let mut object = Object {
+                kind: made.kind().unwrap_or_default(),
+                name: show::value(made),
+                context: if let Arg::Context(_) = made {
+                    0
+                } else {
+                    *(address(made) as *const usize)
+                },
+                uses: objects.map(|it| address(*it)).collect(),
+                ..Object::default()
+            };
+            match (made, call.arguments) {
+                (Arg::Mr(mr), _) => {
+                    (object.number, object.region) =
+                        (Some(Number::Key((*mr).lkey)), region(call, &*mr));
+                }
+                (Arg::Cq(_), &[_, Arg::Number(size), ..]) => object.size = size as u64,
+                (Arg::Cq(cq), &[_, Arg::CqRequest(request)]) => {
+                    (object.size, object.uses) =
+                        ((*request).cqe.into(), vec![(*cq).channel.addr()]);
+                }
+                (Arg::Srq(srq), &[_, Arg::SrqRequest(request)]) => {
+                    let ibv_srq_attr { max_wr: max_recv_wr, max_sge: max_recv_sge, .. } =
+                        (*request).attr;
+                    let capacity = ibv_qp_cap { max_recv_wr, max_recv_sge, ..Default::default() };
+                    object.uses = vec![(*srq).pd.addr()];
+                    // An XRC queue's completions name targets that this process may not have.
+                    let is_xrc = call.name == "ibv_create_srq_ex"
+                        && (*request.cast::<ibv_srq_init_attr_ex>()).comp_mask
+                            & IBV_SRQ_INIT_ATTR_XRCD
+                            != 0;
+                    object.queues =
+                        (!is_xrc).then(|| Box::new(Queues { capacity, ..Queues::default() }));
+                }
+                (Arg::Qp(qp), &[_, Arg::QpRequest(request)])
+                    if (*qp).qp_type != IBV_QPT_XRC_RECV =>
+                {
+                    return self.create_queue_pair(qp, &*request, object);
+                }
+                _ => {}
+            }
+            self.insert(address(made), object);
+        }
+    }
+
+    unsafe fn create_queue_pair(
+        &mut self,
+        qp: *mut ibv_qp,
+        request: &ibv_qp_init_attr,
+        mut object: Object,
+    ) {
+        // SAFETY: it has just been made.
+        let ibv_qp { pd, send_cq, recv_cq, srq, qp_num, .. } = unsafe { *qp };
+        let (capacity, signal_all, shared) = (request.cap, request.sq_sig_all != 0, srq.addr());
+        object.uses = vec![pd.addr(), send_cq.addr(), recv_cq.addr(), shared];
+        object.number = Some(Number::QueuePair(qp_num));
+        object.queues =
+            Some(Box::new(Queues { capacity, signal_all, shared, ..Queues::default() }));
+        self.insert(qp.addr(), object);
+        let receives = match self.queues(shared) {
+            Some(queues) => (shared, queues.capacity.max_recv_wr),
+            None => (qp.addr(), capacity.max_recv_wr),
+        };
+        let feeds =
+            [(send_cq, true, (qp.addr(), capacity.max_send_wr)), (recv_cq, false, receives)];
+        let was_short = |cq: &Object| cq.demand > cq.size;
+        let short_before =
+            [send_cq, recv_cq].map(|cq| self.objects.get(&cq.addr()).is_some_and(was_short));
+        for (cq, sends, (feeder, depth)) in feeds {
+            let Some(cq) = self.objects.get_mut(&cq.addr()) else { continue };
+            cq.demand += u64::from(depth);
+            cq.demand -= cq.feeders.insert((feeder, sends), depth.into()).unwrap_or(0);
+        }
+        if !short_before[0] {
+            self.check_size(send_cq.addr());
+        }
+        if !short_before[1] && recv_cq != send_cq {
+            self.check_size(recv_cq.addr());
+        }
+    }
+
+    fn check_size(&self, cq: usize) {
+        let Some(cq) = self.objects.get(&cq).filter(|cq| cq.demand > cq.size) else { return };
+        let mut feeders: Vec<_> = cq.feeders.iter().filter(|(_, depth)| **depth > 0).collect();
+        feeders.sort_by_key(|((address, sends), _)| (*address, !sends));
+        let feeders = feeders.into_iter().filter_map(|((address, sends), depth)| {
+            let requests = counted(*depth, if *sends { "send" } else { "receive" });
+            Some(format!("{requests} of {}", self.objects.get(address)?.name))
+        });
+        tell(&format!(
+            "{} is smaller than its queues: it was asked to hold {}, but they can leave {} in it ({}). \
+             It overruns if it is polled too late",
+            cq.name,
+            counted(cq.size, "completion"),
+            cq.demand,
+            some_of(feeders),
+        ));
+    }
+
+    unsafe fn enter_requests(&mut self, call: &Call<'_>, owner: usize, queues: &mut Queues) {
+        let (context, mut serial) = (self.objects[&owner].context, self.serial);
+        let region =
+            |key| self.objects.get(self.numbered.get(&(context, Number::Key(key)))?)?.region;
+        let mut post = |requests: &mut Requests, mut request: Request| {
+            request.serial = serial;
+            requests.push(request);
+            serial += 1;
+        };
+        let signal_all = queues.signal_all;
+        let signalled = |flags: u32| signal_all || flags & IBV_SEND_SIGNALED != 0;
+        // SAFETY: the caller's promise. The builders are called on an extended queue pair.
+        unsafe {
+            match (call.name, call.arguments) {
+                (_, &[_, Arg::Sends(first), _]) => {
+                    for c in chain(first, |it| it.next) {
+                        let is_source = matches!(
+                            c.opcode,
+                            IBV_WR_RDMA_WRITE..=IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV
+                        );
+                        let mut request = Request::new(c.wr_id, signalled(c.send_flags), is_source);
+                        let is_local = matches!(c.opcode, IBV_WR_LOCAL_INV | IBV_WR_BIND_MW);
+                        if !is_local && c.send_flags & IBV_SEND_INLINE == 0 {
+                            request.set_pieces(pieces(c.sg_list, c.num_sge), region);
+                        }
+                        post(&mut queues.sends, request);
+                    }
+                }
+                (_, &[_, Arg::Receives(first), _]) => {
+                    for c in chain(first, |it| it.next) {
+                        let mut request = Request::new(c.wr_id, true, false);
+                        request.set_pieces(pieces(c.sg_list, c.num_sge), region);
+                        post(&mut queues.receives, request);
+                    }
+                }
+                ("ibv_bind_mw", &[_, _, Arg::Pointer(bind @ 1..)]) => {
+                    let ibv_mw_bind { wr_id, send_flags, .. } = *(bind as *const _);
+                    post(&mut queues.sends, Request::new(wr_id, signalled(send_flags), false));
+                }
+                ("ibv_wr_start" | "ibv_wr_abort", _) => queues.batch.clear(),
+                ("ibv_wr_complete", _) => {
+                    queues.batch.drain(..).for_each(|it| post(&mut queues.sends, it))
+                }
+                (
+                    "ibv_wr_set_sge",
+                    &[_, Arg::Number(lkey), Arg::Number(addr), Arg::Number(length)],
+                ) => {
+                    let sge =
+                        ibv_sge { addr: addr as u64, length: length as u32, lkey: lkey as u32 };
+                    queues
+                        .batch
+                        .last_mut()
+                        .into_iter()
+                        .for_each(|it| it.set_pieces(&[sge], region));
+                }
+                ("ibv_wr_set_sge_list", &[_, Arg::Number(len), Arg::Pieces(list)]) => {
+                    let last = queues.batch.last_mut();
+                    last.into_iter().for_each(|it| it.set_pieces(pieces(list, len), region));
+                }
+                (name, &[Arg::Qp(qp), ..]) if builds(name) => {
+                    let ibv_qp_ex { wr_id, wr_flags, .. } = *qp.cast();
+                    let is_source = name.contains("send") || name.contains("write");
+                    queues.batch.push(Request::new(wr_id, signalled(wr_flags), is_source));
+                }
+                _ => {}
+            }
+        }
+        self.serial = serial;
+    }
+}
+
+/// The memory of a region that has just been registered, if it is in the process's address space.
+fn region(call: &Call<'_>, mr: &ibv_mr) -> Option<Region> {
+    let (address, len) = (mr.addr as u64, mr.length as u64);
+    let (start, access) = match (call.name, call.arguments) {
+        ("ibv_reg_mr" | "ibv_reg_buf_mr", &[.., Arg::Number(access)]) => (address, access as u32),
+        (
+            "ibv_reg_mr_iova" | "ibv_reg_mr_iova2",
+            &[.., Arg::Number(start), Arg::Number(access)],
+        ) => (start as u64, access as u32),
+        _ => return None,
+    };
+    let start = if access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { start };
+    Some(Region { address, len, start, on_demand: access & IBV_ACCESS_ON_DEMAND != 0 })
+}
