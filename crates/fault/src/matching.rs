@@ -10,15 +10,16 @@ const NAME_LEN: usize = 15;
 /// A port, and the host that it belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Host {
-    /// The host's name, in lower case. It may be empty.
-    pub name: String,
-    /// The port's LID.
+    /// What the host is called, in lower case.
+    pub names: Vec<String>,
+    /// The port's LID, or zero if it has none.
     pub lid: u16,
 }
 
 impl Host {
     fn is_in(&self, list: &[String]) -> bool {
-        list.iter().any(|item| *item == self.name || item.parse() == Ok(self.lid))
+        list.iter()
+            .any(|item| self.names.contains(item) || self.lid != 0 && item.parse() == Ok(self.lid))
     }
 }
 
@@ -138,6 +139,11 @@ impl Rule {
             (_, peer) => self.peers.is_empty() || peer.is_some_and(|peer| peer.is_in(&self.peers)),
         };
         kind && peer && allows(&self.ops, occasion.op) && self.covers(occasion.qp)
+    }
+
+    /// The hosts that it names.
+    pub fn hosts(&self) -> impl Iterator<Item = &str> {
+        self.hosts.iter().chain(&self.peers).map(String::as_str)
     }
 
     /// Whether it is a rule about this queue pair.

@@ -17,6 +17,8 @@ pub const MAX_RULE_LEN: usize = 256;
 const CONSUMER_REJECT: u16 = 28;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_DEVICE: u64 = 7;
+/// The index of `cordage_roce0`.
+const ROCE: u8 = 8;
 
 /// What is wrong with a rule, and what could stand there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,7 +111,7 @@ fn parse(text: &str, forms: &[Form]) -> Parsed<Rule> {
         Action::Fail(_) if !rule.ops.is_empty() && rule.calls != ["ibv_post_send"] => {
             Err("op goes only with call=ibv_post_send".into())
         }
-        Action::Partition if rule.hosts.is_empty() && rule.peers.is_empty() => {
+        Action::Partition if rule.hosts().next().is_none() => {
             Err("partition needs a host or a peer, as in partition:host=a,peer=b".into())
         }
         Action::PortDown | Action::PortUp
@@ -235,20 +237,28 @@ fn share(text: &str) -> Parsed<u64> {
     }
 }
 
-/// A name, or a LID in decimal.
+/// A name, an IP address, or a LID in decimal.
 fn host(text: &str) -> Parsed<String> {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    if let Ok(address) = text.parse::<std::net::IpAddr>() {
+        return Ok(address.to_canonical().to_string());
+    }
     let name = text.to_ascii_lowercase();
     match number(text, 1, u16::MAX.into()) {
         Ok(lid) if name.starts_with("0x") => Ok(lid.to_string()),
         _ if text.bytes().all(plain) => Ok(name),
-        _ => Err("must be a host's name or a LID; join several with +".into()),
+        _ => Err("must be a host's name, a LID or an IP address; join several with +".into()),
     }
 }
 
 fn device(text: &str) -> Parsed<u8> {
+    if fold(text) == "cordage-roce0" {
+        return Ok(ROCE);
+    }
     let index = number(fold(text).trim_start_matches("cordage"), 0, MAX_DEVICE);
-    let why = |_| format!("is no device; the choices are cordage0 to cordage{MAX_DEVICE}");
+    let why = |_| {
+        format!("is no device; the choices are cordage0 to cordage{MAX_DEVICE}, and cordage_roce0")
+    };
     index.map(|index| index as u8).map_err(why)
 }
 

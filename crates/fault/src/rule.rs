@@ -51,6 +51,12 @@ impl Action {
         self.kills() || matches!(self, Self::PortDown | Self::PortUp | Self::Partition)
     }
 
+    /// Whether it can lose or delay frames.
+    pub fn touches_frames(self) -> bool {
+        use Action::*;
+        matches!(self, Drop | Delay { .. } | PortDown | Partition | KillDevice)
+    }
+
     /// Whether it happens once and cannot be taken back.
     pub fn kills(self) -> bool {
         matches!(self, Self::KillQueuePair | Self::KillDevice)

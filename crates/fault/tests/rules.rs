@@ -28,7 +28,7 @@ fn rule(text: &str) -> Rule {
 }
 
 fn host(name: &str, lid: u16) -> Host {
-    Host { name: name.into(), lid }
+    Host { names: vec![name.into()], lid }
 }
 
 fn on(host: Host) -> Site {
@@ -153,6 +153,16 @@ fn rules_concern_the_sites_that_they_name() {
 }
 
 #[test]
+fn a_peer_on_ethernet_is_an_address() {
+    let site = Site { device: 8, ..on(host("local", 0)) };
+    let rule = rule("partition:device=cordage_roce0,peer=2001:DB8:0::1+::ffff:192.0.2.1");
+    assert!(rule.concerns(&site));
+    let cut =
+        ["2001:db8::1", "192.0.2.1", "192.0.2.2"].map(|ip| rule.separates(&site, &host(ip, 0)));
+    assert_eq!(cut, [true, true, false]);
+}
+
+#[test]
 fn every_key_narrows_the_match() {
     let (site, b, c) = (on(host("a", 1)), host("b", 2), host("c", 3));
     let rule = rule("drop:op=send+write,qp=1024,peer=b");
@@ -177,7 +187,10 @@ fn a_partition_cuts_both_ways_and_nothing_else() {
         let is_cut = |(from, to): &(&Host, &Host)| {
             rule.concerns(&on((*from).clone())) && rule.separates(&on((*from).clone()), to)
         };
-        pairs.filter(is_cut).map(|(from, to)| from.name.clone() + &to.name).collect::<Vec<_>>()
+        pairs
+            .filter(is_cut)
+            .map(|(from, to)| from.names[0].clone() + &to.names[0])
+            .collect::<Vec<_>>()
     };
     assert_eq!(cuts("partition:host=a,peer=b"), ["ab", "ba"]);
     assert_eq!(cuts("partition:host=a"), ["ab", "ac", "ba", "ca"]);

@@ -90,12 +90,18 @@ pub struct Standing {
     pub roused: AtomicU32,
     /// A rule or a capture applies to it, so peers must send everything by the link.
     pub on: AtomicU32,
+    /// A rule may lose or delay its frames, so no acknowledgement may go round them either.
+    pub lossy: AtomicU32,
 }
 
 impl Standing {
     #[inline]
     pub fn is_on(&self) -> bool {
         self.on.load(Ordering::Relaxed) != 0
+    }
+
+    pub fn is_lossy(&self) -> bool {
+        self.lossy.load(Ordering::SeqCst) != 0
     }
 }
 

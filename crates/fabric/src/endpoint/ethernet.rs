@@ -22,6 +22,11 @@ impl Wire {
         Box::new(Self { interface, lids: Lock::default(), proxies: Lock::default() })
     }
 
+    /// The address at the end of the path with this LID.
+    pub(crate) fn remote(&self, lid: u16) -> Option<std::net::IpAddr> {
+        self.lids.lock().iter().find(|(_, other)| **other == lid).map(|(path, _)| path.remote)
+    }
+
     /// The proxy at the end of the path with this LID.
     pub(crate) fn proxy(&self, lid: u16) -> Option<EndpointId> {
         self.proxies.lock().get(&lid).copied()

@@ -117,7 +117,7 @@ impl Recipient {
         }
     }
 
-    /// The peer does not fetch the acknowledgement of such an endpoint, so it is sent at once.
+    /// The peer may not be able to fetch the acknowledgement, so it is sent at once.
     #[cold]
     #[inline(never)]
     fn deliver_under_rules(

@@ -13,13 +13,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use cordage_link::EndpointId;
-use cordage_link::record::tag;
 use cordage_transport::frame::{self, Flags, HANG_UP, Header, MASK_24, Op, TOKEN};
 use cordage_transport::{
     Access, Address, Attributes, Completion, Config, Lock, MAX_READS, Mask, Mtu, Opcode, Receive,
     Service, State, Terms,
 };
-use zerocopy::IntoBytes;
 
 use super::completions::{Completions, NO_RECEIPT};
 use super::shared_receives::SharedReceives;
@@ -471,7 +469,7 @@ impl Endpoint {
             ..Header::default()
         };
         if let Ok(Some(peer)) = self.write_to(to) {
-            self.send_eventually(&peer, tag::FRAME, header.as_bytes());
+            self.send_last_word(&peer, &header);
         }
     }
 

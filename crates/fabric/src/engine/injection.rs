@@ -43,7 +43,7 @@ impl Turn<'_> {
             verdict => {
                 let Ok(payload) = read() else { return Sent::Denied };
                 let peer = route.resolve(endpoint, self.pair, header.into());
-                endpoint.divert(verdict, self.pair, peer, (header, &payload));
+                endpoint.divert(verdict, peer, header, &payload);
                 return Sent::Done;
             }
         }

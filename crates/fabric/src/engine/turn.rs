@@ -10,7 +10,6 @@ use cordage_transport::{
     Access, Atomic, Attributes, Bind, Completion, Counter, Delivery, Denied, Destination, Event,
     Gid, Host, Memory, Receive, Remote, SendRequest, Sent, Service, State, Status, Transfer,
 };
-use zerocopy::IntoBytes;
 
 use super::completions::NO_RECEIPT;
 use super::route::Route;
@@ -20,7 +19,6 @@ use crate::endpoint::{Endpoint, Task};
 use crate::memory::guarded;
 use cordage_link::clock;
 use cordage_link::outbound::Pushed;
-use cordage_link::record::tag;
 
 /// The bytes that a queue pair may send before it goes to the back of the line.
 const QUANTUM: usize = 128 << 10;
@@ -255,10 +253,7 @@ impl Host for Turn<'_> {
 
     fn send_eventually(&self, route: &mut Route, header: &Header) {
         if let Some(peer) = route.resolve(self.endpoint, self.pair, header.into()) {
-            match self.endpoint.faults.is_on() {
-                false => self.endpoint.send_eventually(peer, tag::FRAME, header.as_bytes()),
-                true => self.endpoint.send_last_word(self.pair, peer, header),
-            }
+            self.endpoint.send_last_word(peer, header);
         }
     }
 
@@ -295,7 +290,7 @@ impl Host for Turn<'_> {
         let peer = route.peer()?;
         let inbox = &peer.neighbour.get()?.inbox;
         // It would get round a rule. But a peer that has ended may never have got to send it.
-        let watched = self.endpoint.faults.is_on() || inbox.head.faults.is_on();
+        let watched = self.endpoint.inbox.head.faults.is_lossy() || inbox.head.faults.is_lossy();
         let record = inbox.connected(to.qp, self.pair.number())?.0;
         record.standing_ack().filter(|_| !watched || peer.has_stopped())
     }

@@ -144,7 +144,14 @@ impl Hosts {
         /// LIDs from here on are multicast groups, which are on no host.
         const MULTICAST: u16 = 0xc000;
         let peer = event.lid.filter(|lid| (1..MULTICAST).contains(lid));
-        let peer = peer.map(|lid| &*self.0.entry(lid).or_insert_with(|| endpoint.host_with(lid)));
+        let peer = peer.map(|lid| {
+            let host = self.0.entry(lid).or_default();
+            // One without a name may have got one since.
+            if host.names.is_empty() {
+                *host = endpoint.host_with(lid);
+            }
+            &*host
+        });
         Occasion { peer, ..event.occasion }
     }
 }

@@ -78,6 +78,8 @@ impl Endpoint {
         };
         let Some((id, action)) = fate else { return traffic.behind_held(LINE, self.judge(event)) };
         drop(traffic);
+        // An answer needs a lane, which a peer that has only been heard from lacks.
+        let _ = self.reach(peer.id);
         let reason = if let Action::Reject(reason) = action { reason } else { 0 };
         match (action, as_request(bytes, reason)) {
             (Action::Reject(_), Some((_, answer))) if inbound => {

@@ -14,7 +14,7 @@ use super::armed::{Event, Rules};
 use super::capture::{Note, Parcel};
 use super::held::{Held, Traffic};
 use crate::endpoint::{Endpoint, Peer, Task};
-use crate::engine::{Pair, Turn};
+use crate::engine::Turn;
 
 /// A cap lets a sender make up for this much lateness of its timer.
 const CAP_SLACK: Duration = Duration::from_millis(4);
@@ -175,9 +175,9 @@ impl Endpoint {
     pub(crate) fn divert(
         &self,
         verdict: Verdict,
-        pair: &Pair,
         peer: Option<&Peer>,
-        (header, payload): (&Header, &[u8]),
+        header: &Header,
+        payload: &[u8],
     ) {
         if let Verdict::Hold(delay) = verdict {
             let (header, payload) = (*header, payload.into());
@@ -185,19 +185,19 @@ impl Endpoint {
                 Some(peer) => Held::Frame(peer, header, payload),
                 None => Held::Unrouted(header, payload),
             };
-            self.hold(pair.number(), delay, held);
+            self.hold(header.source_qp, delay, held);
         } else if let Verdict::Lose(id) = verdict {
-            Turn::new(self, pair).count(Counter::Drops, 1);
+            self.pair(header.source_qp).inspect(|it| Turn::new(self, it).count(Counter::Drops, 1));
             self.record(None, Parcel::Frame(header, payload.into()), Note::Lost(id));
         }
     }
 
-    /// [`Endpoint::send_eventually`] for a queue pair's last word.
-    #[cold]
-    pub(crate) fn send_last_word(&self, pair: &Pair, peer: &Peer, header: &Header) {
-        match self.judge_departure(header, 0) {
-            Verdict::Pass => self.send_frame_eventually(peer, header, &[]),
-            verdict => self.divert(verdict, pair, Some(peer), (header, &[])),
+    /// [`Endpoint::send_eventually`] for a frame without payload.
+    pub(crate) fn send_last_word(&self, peer: &Peer, header: &Header) {
+        match self.faults.is_on().then(|| self.judge_departure(header, 0)) {
+            None => self.send_eventually(peer, tag::FRAME, header.as_bytes()),
+            Some(Verdict::Pass) => self.send_frame_eventually(peer, header, &[]),
+            Some(verdict) => self.divert(verdict, Some(peer), header, &[]),
         }
     }
 

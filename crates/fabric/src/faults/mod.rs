@@ -4,7 +4,7 @@
 //! no shortcut runs from or to the endpoint, and a frame holds at most one datagram's worth of payload.
 //!
 //! `reviewing` is locked after an inbound link and before everything else; `traffic` after a queue pair
-//! and before an outbound link; `rules` and `taps` last.
+//! and before an outbound link; then `rules` or `taps`, and `real_hosts` last.
 
 mod armed;
 mod board;
@@ -62,6 +62,8 @@ pub(crate) struct Faults {
     rules: Lock<armed::Rules>,
     traffic: Lock<held::Traffic>,
     taps: Lock<capture::Taps>,
+    /// The LIDs and names of the cluster's hosts, if a rule has needed them.
+    real_hosts: Lock<Vec<(u16, String)>>,
 }
 
 impl Faults {

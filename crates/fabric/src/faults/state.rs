@@ -40,6 +40,15 @@ impl Endpoint {
             return Ok(());
         };
         let (generation, board) = (board.generation.load(Ordering::SeqCst), Arc::new(board));
+        let runs = super::runs();
+        let read = |slot: usize| {
+            let notice = board.slots[slot].read()?;
+            let is_ours = notice.run == 0 || runs.iter().any(|(run, _)| *run == notice.run);
+            let rule = rule_of(&notice).filter(|_| is_ours)?;
+            Some((Score { board: board.clone(), slot, id: notice.id }, notice, rule))
+        };
+        let mut found: Vec<_> = (0..board.slots.len()).filter_map(read).collect();
+        self.learn_hosts(found.iter().flat_map(|(.., rule)| rule.hosts()));
         let name =
             self.inbox.head.name.iter().flat_map(|it| it.load(Ordering::Relaxed).to_le_bytes());
         let site = Site {
@@ -48,14 +57,7 @@ impl Endpoint {
             host: self.host_with(self.port.lid),
             device: ports::place_of(self.port.lid).1,
         };
-        let runs = super::runs();
-        let read = |slot: usize| {
-            let notice = board.slots[slot].read()?;
-            let is_ours = notice.run == 0 || runs.iter().any(|(run, _)| *run == notice.run);
-            let rule = rule_of(&notice).filter(|rule| is_ours && rule.concerns(&site))?;
-            Some((Score { board: board.clone(), slot, id: notice.id }, notice, rule))
-        };
-        let mut found: Vec<_> = (0..board.slots.len()).filter_map(read).collect();
+        found.retain(|(.., rule)| rule.concerns(&site));
         found.sort_by_key(|(score, ..)| score.id);
         let (captures, rules): (Vec<_>, _) = found.into_iter().partition(|it| it.1.is_capture);
         self.set_captures(&site, captures.into_iter().map(|(score, _, rule)| (score, rule)));
@@ -130,6 +132,9 @@ impl Endpoint {
             killed && !armed.rule.has_trigger() || armed.closes().is_some_and(|at| now >= at)
         };
         let has_rules = !rules.armed.iter().all(is_spent);
+        let is_lossy = |armed: &Armed| !is_spent(armed) && armed.rule.action().touches_frames();
+        let lossy = self.faults.is_dead() || !kills.is_empty() || rules.armed.iter().any(is_lossy);
+        self.inbox.head.faults.lossy.store(lossy.into(), Ordering::SeqCst);
         let times = rules.armed.iter().flat_map(|it| [Some(it.opens()), it.closes(), it.ends()]);
         let next = times.flatten().filter(|time| *time > now).min();
         drop(rules);
