@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 
 use cordage_gate::{Link, Loader};
-use cordage_policy::{Crossing, Frame, Tables, Verdict};
+use cordage_policy::{Crossing, Frame, Passage, Tables, Verdict};
 
 /// What decides on frames. The relay and the gates use the same tables, so a limit holds across both.
 #[derive(Clone)]
@@ -37,6 +37,21 @@ impl Authority {
         match self {
             Self::Kernel(loader) => loader.judge(now, crossing, frame),
             Self::RelayOnly(tables, _) => tables.admit(now, crossing, frame),
+        }
+    }
+
+    /// The same for a frame to or from a proxy.
+    #[inline]
+    pub(crate) fn judge_passage(
+        &self,
+        now: u64,
+        crossing: &Crossing,
+        passage: Passage,
+        frame: &Frame<'_>,
+    ) -> Verdict {
+        match (self.admit_passage(now, crossing, passage, frame), self) {
+            (Verdict::Pass, Self::Kernel(loader)) => loader.consult(now, crossing, frame),
+            (verdict, _) => verdict,
         }
     }
 }

@@ -25,5 +25,9 @@ pub fn read_config(path: &Path) -> Result<Config> {
         Name::User(name) => Some(User::from_name(name).ok()??.uid.as_raw()),
         Name::Group(name) => Some(Group::from_name(name).ok()??.gid.as_raw()),
     };
-    Config::parse(&text, resolve).map_err(|error| anyhow!("{path:?}: {error}"))
+    let mut config = Config::parse(&text, resolve).map_err(|error| anyhow!("{path:?}: {error}"))?;
+    if let Some(cluster) = &mut config.cluster {
+        cluster.anchor(std::path::absolute(path)?.parent().unwrap_or(path));
+    }
+    Ok(config)
 }

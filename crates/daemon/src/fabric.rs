@@ -17,6 +17,7 @@ use rustix::fs::SealFlags;
 
 use crate::authority::Authority;
 use crate::connection::Caller;
+use crate::gateway::Gateways;
 use crate::ledger::Ledger;
 use crate::member::{Member, sealed};
 use crate::{MILLISECOND, config, status};
@@ -53,6 +54,9 @@ pub(crate) struct Fabric {
     /// Clients can map it only for reading.
     pub(crate) directory_file: OwnedFd,
     pub(crate) members: HashMap<EndpointId, Member>,
+    pub(crate) gateways: Gateways,
+    /// A proxy has been given a seat, so the device is to be divided anew.
+    pub(crate) has_newcomer: bool,
     /// The members whose outboxes the relay is watching, the latency class first.
     pub(crate) warm: Vec<EndpointId>,
     /// The member to which something was last forwarded.
@@ -82,6 +86,8 @@ impl Fabric {
             directory,
             directory_file,
             members,
+            gateways: Gateways::default(),
+            has_newcomer: false,
             warm,
             last_recipient: None,
             reorder: false,
@@ -190,6 +196,7 @@ impl Fabric {
     pub(crate) fn leave(&mut self, now: u64, id: EndpointId) {
         if let Some(member) = self.members.get_mut(&id) {
             member.leaving = Some(now + LEAVING);
+            self.flush_exits(id);
             self.wake(now, id);
         }
     }
@@ -198,7 +205,9 @@ impl Fabric {
         let Some(mut member) = self.members.remove(&id) else { return };
         member.routes.values_mut().for_each(|route| route.close_gate());
         for header in last_words(&member) {
-            if let Some(route) =
+            if !self.directory.is_local(header.lid) {
+                self.send_abroad_for(now, id, &header);
+            } else if let Some(route) =
                 self.directory.owner(header.qp).and_then(|to| member.routes.get_mut(&to))
             {
                 route.send_for(&self.authority, now, &header);
@@ -213,7 +222,9 @@ impl Fabric {
         }
         self.governor.release(now, member.seat);
         self.directory.release_blocks(id);
-        member.names.iter().for_each(|ticket| self.directory.names.withdraw(*ticket));
+        member.names.keys().for_each(|ticket| self.directory.names.withdraw(*ticket));
+        member.names.values().for_each(|name| self.announce_name(name));
+        self.announce_end(now, id);
         // Nobody is told while the daemon could still write to a lane that they would then free.
         drop(member);
         self.members.values_mut().for_each(|other| other.forget(id));
@@ -236,6 +247,7 @@ impl Fabric {
         let moved = applied.map_err(|refusal| anyhow!("{refusal}"))?.moved;
         self.function = function;
         self.review(&moved);
+        self.review_gateways(now, &moved);
         Ok(())
     }
 

@@ -6,9 +6,11 @@
 
 mod authority;
 mod boards;
+mod cluster;
 mod config;
 mod connection;
 mod fabric;
+mod gateway;
 mod identity;
 mod ledger;
 mod listener;

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use cordage_link::calls::Mode;
 use cordage_link::directory::BLOCK;
 use cordage_link::inbox::{Inbox, Record};
-use cordage_link::names::Ticket;
+use cordage_link::names::{Name, Ticket};
 use cordage_link::{Door, EndpointId};
 use cordage_policy::Seat;
 use cordage_ring::{Bell, Segment, Shared};
@@ -55,7 +55,7 @@ pub(crate) struct Member {
     pub(crate) ended: Vec<EndpointId>,
     pub(crate) relayed_bytes: u64,
     pub(crate) blocks: usize,
-    pub(crate) names: HashSet<Ticket>,
+    pub(crate) names: HashMap<Ticket, Name>,
     pub(crate) shares_inbox: bool,
     /// Its connection has ended, and its last frames are delivered until this time at the latest.
     pub(crate) leaving: Option<u64>,
@@ -114,7 +114,7 @@ impl Member {
             ended: Vec::new(),
             relayed_bytes: 0,
             blocks: 0,
-            names: HashSet::new(),
+            names: HashMap::new(),
             shares_inbox: false,
             leaving: None,
         };

@@ -34,6 +34,11 @@ impl Member {
 }
 
 impl Fabric {
+    /// Whether everything in a member's outbox has gone on, to other hosts too.
+    fn is_drained(&self, member: &Member) -> bool {
+        member.is_idle() && !self.gateways.has_frames_of(member.id)
+    }
+
     /// Starts watching a member's outbox, after it has rung.
     pub(crate) fn wake(&mut self, now: u64, id: EndpointId) {
         let Some(member) = self.members.get(&id) else { return };
@@ -90,7 +95,7 @@ impl Fabric {
     fn cool(&mut self, now: u64, id: EndpointId) -> bool {
         let Some(member) = self.members.get(&id) else { return true };
         if let Some(deadline) = member.leaving {
-            let over = member.is_idle() || now >= deadline;
+            let over = self.is_drained(member) || now >= deadline;
             if over {
                 self.remove(now, id);
             }
@@ -123,8 +128,9 @@ impl Fabric {
                 Rest::Unfinished => Some(now),
                 Rest::Empty | Rest::Full => None,
             });
-            rests
-                .chain(member.leaving.map(|deadline| if member.is_idle() { now } else { deadline }))
+            rests.chain(
+                member.leaving.map(|deadline| if self.is_drained(member) { now } else { deadline }),
+            )
         });
         times.min()
     }
@@ -171,6 +177,9 @@ impl Fabric {
 
     /// A sender has one lane for each destination. Any other that it marks is ignored.
     fn note_mark(&mut self, id: EndpointId, lane: usize, to: EndpointId) {
+        if to.is_proxy() {
+            return self.note_exit(id, lane, to);
+        }
         let known = self.members.get(&id).is_some_and(|member| member.routes.contains_key(&to));
         let target = self
             .members

@@ -28,6 +28,8 @@ const MAX_GATES: usize = GATES - 4;
 pub(crate) enum Outcome {
     Answer(Answer),
     Nothing,
+    /// A gateway will answer.
+    Later,
     /// Load a gate for a sender with this LID, and answer with [`Fabric::finish_promotion`].
     LoadGate(Crossing, u16),
 }
@@ -79,6 +81,15 @@ impl Fabric {
         let member = self.member(id)?;
         let reply = match request {
             Request::Meet(other) => return self.meet(id, other),
+            // A gateway takes frames of any size, so the ring in the outbox is all that is needed.
+            Request::Promote(to) if to.is_proxy() => Reply::Done,
+            Request::LookUp(query) => {
+                self.look_up(crate::now(), id, query);
+                return Ok(Outcome::Later);
+            }
+            Request::IsHeld(other) if other.is_proxy() => {
+                Reply::Held(self.backlog_abroad(crate::now(), id, other))
+            }
             Request::Promote(to) => return self.promote(id, to),
             Request::News => Reply::News {
                 ended: std::mem::take(&mut member.ended),
@@ -88,8 +99,9 @@ impl Fabric {
             Request::ClaimBlock => Reply::Block(self.claim_block(id)?),
             Request::InsertName(name) => return self.insert_name(id, &name),
             Request::WithdrawName(ticket) => {
-                if member.names.remove(&ticket) {
+                if let Some(name) = member.names.remove(&ticket) {
                     self.directory.names.withdraw(ticket);
+                    self.announce_name(&name);
                 }
                 Reply::Done
             }
@@ -195,7 +207,8 @@ impl Fabric {
         let ticket = ticket.ok_or_else(|| {
             refusal(libc::ENOMEM, "the tenant has as many ports and groups as it may")
         })?;
-        self.member(id)?.names.insert(ticket);
+        self.member(id)?.names.insert(ticket, *name);
+        self.announce_name(name);
         Ok(Reply::Ticket(ticket).into())
     }
 

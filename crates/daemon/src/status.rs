@@ -85,6 +85,7 @@ pub(crate) fn snapshot(fabric: &Fabric, own: Option<&str>, is_operator: bool) ->
         snapshot.totals += tenant.traffic;
         snapshot.tenants.push(tenant);
     }
+    fabric.gateways.describe(crate::now(), &mut snapshot);
     if !is_operator {
         snapshot.sections.iter_mut().for_each(|section| section.restrict_to(own));
     }

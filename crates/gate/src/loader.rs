@@ -96,16 +96,23 @@ impl Loader {
     #[inline]
     pub fn judge(&self, now: u64, crossing: &Crossing, frame: &Frame<'_>) -> Verdict {
         let verdict = self.tables().admit(now, crossing, frame);
-        if verdict != Verdict::Pass {
-            return verdict;
-        }
+        if verdict == Verdict::Pass { self.consult(now, crossing, frame) } else { verdict }
+    }
+
+    /// The operator's function alone, for a frame that the tables have passed.
+    #[inline]
+    pub fn consult(&self, now: u64, crossing: &Crossing, frame: &Frame<'_>) -> Verdict {
         let (is_management, payload, header) = match *frame {
             Frame::Transport { header, payload } => (0, payload, zerocopy::transmute!(*header)),
             Frame::Management => (1, MANAGEMENT_LEN, [0; 6]),
         };
         let crossing = link::words(crossing);
         let question = Question { now, crossing, is_management, payload, header };
-        if self.edition().code.allows(question) { verdict } else { Verdict::Drop(Reason::Denied) }
+        if self.edition().code.allows(question) {
+            Verdict::Pass
+        } else {
+            Verdict::Drop(Reason::Denied)
+        }
     }
 
     fn edition(&self) -> MutexGuard<'_, Edition> {

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::EndpointId;
+use crate::abroad::{Found, Query};
 use crate::ethernet::{Ethernet, Path};
 use crate::names::{Name, Ticket};
 use crate::ports::HostName;
@@ -166,6 +167,8 @@ pub enum Request {
     ShareInbox,
     /// [`Reply::Done`], with an inbox that has been shared.
     MapInbox(EndpointId),
+    /// [`Reply::Found`] once the other host has answered, or [`Reply::Gone`] if it is out of reach.
+    LookUp(Query),
 
     /// For operators, like those below: [`Reply::Text`], the policy in force.
     ShowPolicy {
@@ -214,6 +217,7 @@ pub enum Reply {
     Block(u32),
     Ticket(Ticket),
     Held(Backlog),
+    Found(Vec<Found>),
     Status(Snapshot),
     Text(String),
     Board(crate::board::Answer),

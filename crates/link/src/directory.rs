@@ -6,6 +6,7 @@ use cordage_ring::Shared;
 use cordage_transport::frame::MASK_24;
 
 use crate::EndpointId;
+use crate::abroad::Abroad;
 use crate::cgroup::Cgroups;
 use crate::mailbox::Mailroom;
 use crate::names::Names;
@@ -28,6 +29,7 @@ pub struct Directory {
     owners: [AtomicU32; BLOCKS],
     pub names: Names,
     pub virtual_hosts: VirtualHosts,
+    pub abroad: Abroad,
     /// Unlike the rest it is sparse, so it comes last. A daemon's is not used.
     pub mailroom: Mailroom,
 }
@@ -46,6 +48,12 @@ impl Directory {
         self.lid.store(lid.into(), Ordering::Relaxed);
     }
 
+    /// For a daemon in a cluster: starts the blocks anywhere, so that a queue pair number from before its
+    /// restart is unlikely to name anything.
+    pub fn start_blocks_at(&self, seed: u32) {
+        self.last_block.store(seed % BLOCKS as u32, Ordering::Relaxed);
+    }
+
     /// Whether the endpoints that have this LID are in this directory.
     pub fn is_local(&self, lid: u16) -> bool {
         lid == self.lid() || ports::VIRTUAL.contains(&lid)
@@ -62,7 +70,7 @@ impl Directory {
     pub fn next_endpoint(&self) -> EndpointId {
         loop {
             let next = self.last_endpoint.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
-            if let Some(id) = EndpointId::new(next) {
+            if let Some(id) = EndpointId::new(next & !EndpointId::PROXY) {
                 return id;
             }
         }

@@ -9,6 +9,7 @@
     reason = "the insides of two other crates, documented where a name is not enough"
 )]
 
+pub mod abroad;
 pub mod bitmap;
 pub mod board;
 pub mod calls;
@@ -40,11 +41,24 @@ pub use self::door::Door;
 /// The first word of each shared segment: "cordage", and the version of this crate's layouts.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"cordage\x01");
 
-/// An endpoint's number on its fabric. It is not used again for four thousand million attachments.
+/// An endpoint's number on its fabric. It is not used again for two thousand million attachments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EndpointId(NonZeroU32);
 
 impl EndpointId {
+    /// The bit of a proxy: a peer on another host or on a wire, for which the daemon stands.
+    pub(crate) const PROXY: u32 = 1 << 31;
+
+    /// The proxy with this serial number.
+    pub fn proxy(serial: u32) -> Self {
+        Self(NonZeroU32::new(serial | Self::PROXY).expect("a bit is set"))
+    }
+
+    #[inline]
+    pub fn is_proxy(self) -> bool {
+        self.get() & Self::PROXY != 0
+    }
+
     /// From a shared word, in which zero means nobody.
     #[inline]
     pub fn new(word: u32) -> Option<Self> {

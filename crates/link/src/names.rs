@@ -18,7 +18,7 @@ const USES: u64 = 0xffff_fffe;
 const ATTEMPTS: u32 = 8;
 
 /// The kinds of name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[repr(u32)]
 pub enum Space {
     Group = 1,

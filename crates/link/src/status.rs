@@ -282,7 +282,9 @@ impl QueuePairStatus {
             service: connection.service,
             state: connection.state,
             peer: (connection.peer_qp != 0).then_some((lid, connection.peer_qp)),
-            peer_endpoint: directory.owner(connection.peer_qp).map(EndpointId::get),
+            peer_endpoint: (directory.owner(connection.peer_qp))
+                .filter(|_| directory.is_local(lid))
+                .map(EndpointId::get),
             traffic: Traffic::of(&record.counts),
             latency: record.latency.read(),
         })

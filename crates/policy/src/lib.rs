@@ -9,4 +9,4 @@ pub mod tables;
 
 pub use config::{Config, ConfigError, Mode, Name, Priority};
 pub use governor::{Governor, Identity, Refusal, Seat, State};
-pub use tables::{Crossing, Frame, Reason, Tables, Verdict};
+pub use tables::{Crossing, Frame, Passage, Reason, Tables, Verdict};

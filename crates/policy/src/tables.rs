@@ -78,6 +78,17 @@ pub struct Crossing {
     pub destination_id: u32,
 }
 
+/// What stands in for [`Tables::reach`] between hosts, where reach depends on the host too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Passage {
+    /// The bits of [`allow`] from the source to the destination.
+    pub forth: u8,
+    /// The same from the destination to the source.
+    pub back: u8,
+    /// The source is on the other host, whose daemon has checked its queue pair number.
+    pub is_arrival: bool,
+}
+
 /// What is decided on.
 #[derive(Clone, Copy, Debug)]
 pub enum Frame<'a> {
@@ -331,6 +342,28 @@ impl Tables {
     /// [`Tables::valid_until`].
     #[inline]
     pub fn admit(&self, now: u64, crossing: &Crossing, frame: &Frame<'_>) -> Verdict {
+        self.decide(now, crossing, None, frame)
+    }
+
+    /// The same for a frame that leaves the host or arrives at it. No gate does this.
+    pub fn admit_passage(
+        &self,
+        now: u64,
+        crossing: &Crossing,
+        passage: Passage,
+        frame: &Frame<'_>,
+    ) -> Verdict {
+        self.decide(now, crossing, Some(passage), frame)
+    }
+
+    #[inline(always)]
+    fn decide(
+        &self,
+        now: u64,
+        crossing: &Crossing,
+        passage: Option<Passage>,
+        frame: &Frame<'_>,
+    ) -> Verdict {
         if now >= self.valid_until.load(Acquire) {
             return Verdict::Wait(now + RECHECK_NS);
         }
@@ -353,7 +386,11 @@ impl Tables {
                 let Some(facts) = Facts::of(header, payload) else {
                     return refuse(&counters.forged, Reason::Malformed);
                 };
-                if !self.is_source(header, crossing.source_slot, source) {
+                let is_genuine = match passage {
+                    Some(Passage { is_arrival: true, .. }) => header.source_lid == source.lid,
+                    _ => self.is_source(header, crossing.source_slot, source),
+                };
+                if !is_genuine {
                     return refuse(&counters.forged, Reason::Forged);
                 }
                 facts
@@ -361,9 +398,10 @@ impl Tables {
         };
 
         // Reach comes before states, so that a stranger learns nothing of them.
-        let reach = self.reach[from][to].load(Relaxed);
+        let reach = passage.map_or_else(|| self.reach[from][to].load(Relaxed), |it| it.forth);
+        let back = || passage.map_or_else(|| self.reach[to][from].load(Relaxed), |it| it.back);
         let allowed = match facts.needs {
-            0 => reach != 0 || self.reach[to][from].load(Relaxed) != 0,
+            0 => reach != 0 || back() != 0,
             needs => reach & needs == needs,
         };
         if !allowed {

@@ -100,6 +100,27 @@ pub(crate) struct Namespaces {
 impl Namespaces {
     /// Makes a `/dev/shm` of this size, a network that leads nowhere, or both.
     pub(crate) fn new(shm_bytes: Option<u64>, network: bool) -> io::Result<Self> {
+        // Without IPv6 there is no address that becomes usable only after a delay.
+        let interfaces = format!(
+            "ip link add eth0 type veth peer name end0
+             ip address add {PRIVATE_ADDRESS}/24 dev eth0
+             for name in eth0 end0; do ip link set $name addrgenmode none; done
+             for name in lo eth0 end0; do ip link set $name up; done\n"
+        );
+        Self::make(shm_bytes, network.then_some(&interfaces))
+    }
+
+    /// Makes a network without interfaces.
+    pub(crate) fn empty_network(shm_bytes: Option<u64>) -> io::Result<Self> {
+        Self::make(shm_bytes, Some(""))
+    }
+
+    /// The id of a process that is in them.
+    pub(crate) fn id(&self) -> u32 {
+        self.keeper.id()
+    }
+
+    fn make(shm_bytes: Option<u64>, interfaces: Option<&str>) -> io::Result<Self> {
         let mut unshare = Command::new("unshare");
         let mut kinds = vec!["mnt"];
         let mut script = String::from("PATH=$PATH:/usr/sbin:/sbin\n");
@@ -110,17 +131,10 @@ impl Namespaces {
         if let Some(bytes) = shm_bytes {
             script += &format!("mount -t tmpfs -o size={bytes} shm /dev/shm\n");
         }
-        if network {
+        if let Some(interfaces) = interfaces {
             unshare.arg("--net");
             kinds.push("net");
-            // Without IPv6 there is no address that becomes usable only after a delay.
-            script += &format!(
-                "mount -t sysfs sysfs /sys
-                 ip link add eth0 type veth peer name end0
-                 ip address add {PRIVATE_ADDRESS}/24 dev eth0
-                 for name in eth0 end0; do ip link set $name addrgenmode none; done
-                 for name in lo eth0 end0; do ip link set $name up; done\n"
-            );
+            script += &format!("mount -t sysfs sysfs /sys\n{interfaces}");
         }
         unshare.args(["--mount", "sh", "-ec", &(script + "echo ready; exec cat")]);
         let keeper = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;

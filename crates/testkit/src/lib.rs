@@ -31,7 +31,7 @@ mod wait;
 pub use c_program::CProgram;
 pub use command::Command;
 pub use confine::{NOBODY, PRIVATE_ADDRESS};
-pub use fabric::{Fabric, Setup};
+pub use fabric::{Cluster, Fabric, Setup};
 pub use guest::SoftRoce;
 pub use mode::Mode;
 pub use paths::{repository, target_dir};

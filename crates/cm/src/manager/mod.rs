@@ -124,6 +124,27 @@ impl<P: Clone + Ord> Manager<P> {
         Ok(())
     }
 
+    /// Ends a request that never found a peer: as its host would for a port that nobody has, or as one
+    /// that had no answer.
+    pub fn abandon(&mut self, id: ConnectionId, has_reached_host: bool) -> Result<(), Error> {
+        let connection = held(&mut self.connections, id)?;
+        if connection.state != State::RequestSent {
+            return Err(Error::State);
+        }
+        let event = match (has_reached_host, connection.is_datagram()) {
+            (false, _) => Event::Unreachable,
+            (true, true) => {
+                Event::Resolved { status: ServiceStatus::UNSUPPORTED, offer: Offer::default() }
+            }
+            (true, false) => {
+                Event::Rejected { reason: Reason::INVALID_SERVICE, private_data: Vec::new() }
+            }
+        };
+        self.agenda.report(connection, event);
+        self.close(id);
+        Ok(())
+    }
+
     /// Accepts a request.
     pub fn accept(&mut self, now: Duration, id: ConnectionId, offer: &Offer) -> Result<(), Error> {
         let connection = held(&mut self.connections, id)?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 
 use cordage_link::calls::{Reply, Request};
-use cordage_link::clock;
+use cordage_link::{EndpointId, clock};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::net::{self, SocketFlags};
 use rustix::time::{ClockId, clock_gettime};
@@ -48,6 +48,8 @@ pub(super) struct Clients {
     /// The connections that are not read until their time, and the listeners likewise.
     paused: Vec<(u64, u32)>,
     full_listeners: Vec<u32>,
+    /// The connections that are waiting for a gateway's answer.
+    asking: HashMap<EndpointId, u32>,
     /// Ended, but still counted, because descriptors in their unread replies are.
     lingering: Vec<Connection>,
     boards: crate::boards::Boards,
@@ -215,6 +217,11 @@ impl Server {
             match outcome.unwrap_or_else(|Refusal(errno, why)| Reply::Refused(errno, why).into()) {
                 Outcome::Answer(answer) => connection.reply(answer),
                 Outcome::Nothing => Ok(()),
+                Outcome::Later => {
+                    loading = true;
+                    self.clients.asking.extend(connection.caller.endpoint.map(|id| (id, key)));
+                    Ok(())
+                }
                 Outcome::LoadGate(crossing, lid) => {
                     (loading, cost) = (true, cost + GATE_COST);
                     let ordered = self.claim.note_gates(true).is_ok()
@@ -269,6 +276,15 @@ impl Server {
             let outcome = self.fabric.finish_promotion(crossing, gate.ok());
             if let Some(connection) = self.clients.connections.remove(&key) {
                 self.conclude(key, connection, outcome, 0);
+            }
+        }
+    }
+
+    pub(super) fn collect_answers(&mut self) {
+        for (id, reply) in std::mem::take(&mut self.fabric.gateways.answers) {
+            let Some(key) = self.clients.asking.remove(&id) else { continue };
+            if let Some(connection) = self.clients.connections.remove(&key) {
+                self.conclude(key, connection, Ok(reply.into()), 0);
             }
         }
     }

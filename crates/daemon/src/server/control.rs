@@ -5,6 +5,7 @@ use cordage_link::calls::{Command, Request, Subject};
 use cordage_policy::{Config, State};
 
 use super::Server;
+use crate::cluster::check_reload;
 use crate::listener::Listener;
 use crate::{log, now, read_config};
 
@@ -52,6 +53,9 @@ impl Server {
                     door(&config) == door(self.fabric.governor.config()),
                     "{path:?}: the metrics' address and token file cannot change without a restart"
                 );
+                let cluster = self.fabric.governor.config().cluster.as_ref();
+                check_reload(cluster, config.cluster.as_ref())
+                    .with_context(|| format!("{path:?}"))?;
                 self.apply(config).map(|()| format!("reloaded {path:?}"))
             });
         let reloaded = reloaded.context("the running policy stays as it is");

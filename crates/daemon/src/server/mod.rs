@@ -20,7 +20,9 @@ use rustix::event::{EventfdFlags, Timespec, eventfd};
 
 use self::clients::Clients;
 use crate::authority::Workshop;
+use crate::cluster::Trunks;
 use crate::fabric::Fabric;
+use crate::gateway::Gateway;
 use crate::listener::{Claim, Listener};
 use crate::{MILLISECOND, log, now, privileges, read_config};
 
@@ -45,6 +47,7 @@ enum Kind {
     Connection,
     Bell,
     Metrics,
+    Gateway,
 }
 
 struct Poller(OwnedFd);
@@ -90,6 +93,8 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
     let user = config.daemon.user.as_ref().map(|user| user.id);
     privileges::raise_descriptor_limit();
     let claim = Claim::take(directory)?;
+    // While signals still end a wait for etcd, and a key that is root's can still be read.
+    let trunks = config.cluster.as_ref().map(Trunks::open).transpose()?;
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;
     let mut server = Server {
@@ -115,6 +120,10 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
 
     let loader = server.fabric.authority.loader().cloned().map_err(str::to_owned);
     privileges::drop_all(user, loader.is_ok())?;
+    if let Some(trunks) = trunks {
+        let trunks = trunks.start(&mut server.fabric)?;
+        server.add_gateway(trunks)?;
+    }
     exporter.map(|exporter| server.serve_metrics(exporter)).transpose()?;
     match loader {
         Ok(loader) => {
@@ -138,12 +147,29 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
 }
 
 impl Server {
+    /// Starts serving a gateway, which was made with the index that is [next](crate::gateway::Gateways::next_index).
+    fn add_gateway(&mut self, gateway: Box<dyn Gateway>) -> Result<()> {
+        self.poller.add(gateway.descriptor(), Kind::Gateway, 0, EventFlags::IN)?;
+        self.fabric.gateways.add(gateway);
+        Ok(())
+    }
+
+    /// Gives the gateways a turn, and passes their answers on. Returns whether anything moved.
+    #[inline]
+    fn turn_gateways(&mut self, time: u64) -> bool {
+        let moved = self.fabric.turn_gateways(time);
+        if !self.fabric.gateways.answers.is_empty() {
+            self.collect_answers();
+        }
+        moved
+    }
+
     fn run(&mut self) -> Result<()> {
         let (mut awake_until, mut no_spin_until) = (0, 0);
         while !self.stopping {
             let mut time = now();
             for _ in 0..PASSES {
-                if self.fabric.relay_with_answer(time) {
+                if self.fabric.relay_with_answer(time) | self.turn_gateways(time) {
                     awake_until = if time < no_spin_until { 0 } else { time + SPIN };
                 }
                 if time >= awake_until {
@@ -158,8 +184,7 @@ impl Server {
                 }
             }
             let timers = self.run_timers(time);
-            let frames =
-                if time < awake_until { Some(time) } else { self.fabric.prepare_to_sleep(time) };
+            let frames = if time < awake_until { Some(time) } else { self.prepare_to_sleep(time) };
             self.wait(
                 timers.into_iter().chain(frames).min().map(|wake| wake.saturating_sub(now())),
             )?;
@@ -167,8 +192,18 @@ impl Server {
         Ok(())
     }
 
+    /// Asks for doorbells and looks once more. Returns when to look again at the latest.
+    fn prepare_to_sleep(&mut self, time: u64) -> Option<u64> {
+        let relay = self.fabric.prepare_to_sleep(time);
+        let gateways = self.turn_gateways(time).then_some(time).or(self.fabric.gateways_due(time));
+        relay.into_iter().chain(gateways).min()
+    }
+
     /// Does what is due, and returns when something next is.
     fn run_timers(&mut self, time: u64) -> Option<u64> {
+        if std::mem::take(&mut self.fabric.has_newcomer) {
+            self.rebalance_due = Some(0);
+        }
         if time >= self.housekeeping_due {
             self.fabric.governor.renew(time, time + LEASE);
             self.housekeeping_due = time + HOUSEKEEPING;
@@ -203,11 +238,14 @@ impl Server {
                 Kind::Connection,
                 Kind::Bell,
                 Kind::Metrics,
+                Kind::Gateway,
             ][kind as usize]
             {
                 Kind::Bell => {
                     EndpointId::new(key).into_iter().for_each(|id| self.fabric.wake(now(), id))
                 }
+                // The loop gives it a turn.
+                Kind::Gateway => {}
                 Kind::Connection => self.serve_client(key),
                 Kind::Listener => self.accept(key),
                 Kind::Workshop => self.collect_gates(),

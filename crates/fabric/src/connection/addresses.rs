@@ -13,6 +13,18 @@ pub fn is_local(mut address: SocketAddr) -> bool {
     ip.is_loopback() || names_a_host && UdpSocket::bind(address).is_ok()
 }
 
+/// The address that this host would send to another from. Nothing is sent.
+pub(super) fn source_for(destination: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr = if destination.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((destination.ip(), destination.port().max(1))).ok()?;
+    socket.local_addr().ok().map(|own| own.ip())
+}
+
 /// The loopback address of the same family.
 pub(super) fn loopback_like(address: IpAddr) -> IpAddr {
     if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }

@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -11,7 +10,7 @@ use std::time::Duration;
 use cordage_cm::{Config, ConnectionId, Event, ListenerId};
 use cordage_transport::Lock;
 
-use super::ports::{self, Space};
+use super::ports::{self, Target};
 use super::terms;
 use crate::endpoint::Endpoint;
 use crate::management::{DATAGRAM_LEN, Manager};
@@ -24,6 +23,8 @@ const FIRST_REPEAT: Duration = Duration::from_millis(100);
 /// client to connect before they listen, and rely on a card's taking milliseconds to get there.
 const GRACE: Duration = Duration::from_millis(250);
 const LOOK_EVERY: Duration = Duration::from_millis(2);
+/// How much longer it waits for a host that is out of reach.
+const PARTITION: Duration = Duration::from_secs(5);
 
 /// A request's peer is `None` until its listener has been found.
 pub(super) type Machine = cordage_cm::Manager<Option<EndpointId>>;
@@ -45,20 +46,26 @@ pub(super) struct State {
     pub listeners: BTreeMap<ListenerId, Sink>,
     pub connections: BTreeMap<ConnectionId, Sink>,
     /// The requests that have no peer yet: where each is going, and when its grace ends.
-    seeking: BTreeMap<ConnectionId, (Space, SocketAddr, Duration)>,
+    seeking: BTreeMap<ConnectionId, (Target, Duration)>,
 }
 
 impl State {
     /// Keeps looking for the listener of a request that was made without a peer.
-    pub fn seek(&mut self, now: Duration, request: ConnectionId, space: Space, to: SocketAddr) {
-        self.seeking.insert(request, (space, to, now + GRACE));
+    pub fn seek(&mut self, now: Duration, request: ConnectionId, to: Target) {
+        self.seeking.insert(request, (to, now + GRACE));
     }
 
     fn look_again(&mut self, endpoint: &Endpoint, now: Duration) {
-        self.seeking.retain(|&request, &mut (space, to, until)| {
+        self.seeking.retain(|&request, &mut (to, until)| {
+            let found = ports::listener(endpoint, to);
+            if to.host.is_some() && !matches!(found, Ok(Some(_))) {
+                let is_over = now >= if found.is_ok() { until } else { until + PARTITION };
+                // That fails if the request has been given up meanwhile.
+                let _ = is_over.then(|| self.machine.abandon(request, found.is_ok()));
+                return !is_over;
+            }
             // In the end this endpoint answers for the host, with the rejection that is due.
-            let peer =
-                ports::listener(endpoint, space, to).or((now >= until).then_some(endpoint.id));
+            let peer = found.ok().flatten().or((now >= until).then_some(endpoint.id));
             let Some(peer) = peer else { return true };
             let lid = endpoint.peer(peer).ok().flatten().map_or(endpoint.port.lid, |peer| peer.lid);
             // The request may have been given up meanwhile.

@@ -12,7 +12,7 @@ use cordage_transport::{Address, Attributes, Mask, Service, State};
 pub use self::ethernet::source_on;
 use super::addresses::{self, is_local};
 use super::driver::{self, Driver, Machine, Sink};
-use super::ports::{self, Claim, Space};
+use super::ports::{self, Claim, Space, Target};
 use super::{Error, terms};
 use crate::Device;
 use cordage_link::names::Ticket;
@@ -45,6 +45,8 @@ pub struct Id {
     phase: Phase,
     local: Option<SocketAddr>,
     peer: Option<SocketAddr>,
+    /// The LID of the host that it has resolved, if that is another.
+    host: Option<u16>,
     /// Its hold on the port. A request shares its listener's.
     port: Option<Ticket>,
     route: Route,
@@ -68,6 +70,7 @@ impl Id {
             phase: Phase::Idle,
             local: None,
             peer: None,
+            host: None,
             port: None,
             route: terms::route(device.port()),
             ack_timeout: None,
@@ -180,7 +183,7 @@ impl Id {
         Ok(id)
     }
 
-    /// Chooses the destination, which is an address of this host or a multicast address, and binds to
+    /// Chooses the destination, which is an address of a host or a multicast address, and binds to
     /// `source` or an ephemeral port if it is not bound. After [`Error::NoRoute`] it can be tried again.
     pub fn resolve(
         &mut self,
@@ -200,11 +203,15 @@ impl Id {
             destination.set_ip(loopback);
         }
         let multicast = destination.ip().is_multicast();
-        if !multicast && !is_local(destination) {
-            return Err(Error::NoRoute(destination.ip()));
-        }
         let mut own = if multicast { SocketAddr::new(loopback, 0) } else { destination };
         own.set_port(0);
+        if !multicast && !is_local(destination) {
+            let host = self.device.endpoint.host_at(destination.ip());
+            let way = host.and_then(|lid| Some((lid, addresses::source_for(destination)?)));
+            let (lid, source) = way.ok_or(Error::NoRoute(destination.ip()))?;
+            (self.host, self.route) = (Some(lid), terms::towards(self.route, lid));
+            own.set_ip(source);
+        }
         let bound = match (self.local, source) {
             (Some(bound), _) => bound,
             (None, Some(source)) => self.bind(source)?,
@@ -232,7 +239,8 @@ impl Id {
         let endpoint = &self.device.endpoint;
         endpoint.check()?;
         let on_wire = self.manager_on_wire()?;
-        let peer = match ports::listener(endpoint, self.space, destination) {
+        let target = Target { space: self.space, address: destination, host: self.host };
+        let peer = match ports::listener(endpoint, target).ok().flatten() {
             _ if on_wire.is_some() => None,
             Some(listener) => endpoint.reach(listener)?,
             None => None,
@@ -257,7 +265,7 @@ impl Id {
             };
             state.connections.insert(connection, self.sink.clone());
             if peer.is_none() {
-                state.seek(now, connection, self.space, destination);
+                state.seek(now, connection, target);
             }
             Ok(connection)
         })?;

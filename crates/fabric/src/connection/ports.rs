@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use cordage_cm::ip::Scope;
 
 use super::Error;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Unreachable};
 use crate::home::Fabric;
 use cordage_link::EndpointId;
 use cordage_link::names::port::{FAMILY_ONLY, IPV4, LISTENING, SHARED};
@@ -172,13 +172,26 @@ fn table_full() -> Error {
     crate::Error::full("the fabric's table of ports").into()
 }
 
-/// The live endpoint that listens for `destination`.
-pub(super) fn listener(
-    endpoint: &Endpoint,
-    space: Space,
-    destination: SocketAddr,
-) -> Option<EndpointId> {
-    (endpoint.fabric.directory.names.find(names::Space::Port, space.number(destination.port())))
-        .find(|held| held.name.listens_at(destination.ip()) && endpoint.is_alive(held.holder))
-        .map(|held| held.holder)
+/// Where a request is going.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub space: Space,
+    pub address: SocketAddr,
+    /// The LID of the host that has the address, if that is another.
+    pub host: Option<u16>,
+}
+
+/// The live endpoint that listens there.
+pub(super) fn listener(endpoint: &Endpoint, to: Target) -> Result<Option<EndpointId>, Unreachable> {
+    let hears = |name: &Name| {
+        Claim::of(name)
+            .is_some_and(|claim| claim.listening && claim.scope().covers(to.address.ip()))
+    };
+    let (space, number) = (names::Space::Port, to.space.number(to.address.port()));
+    Ok(match to.host {
+        Some(lid) => endpoint.find_at(lid, (space, number), hears)?.map(|(holder, _)| holder),
+        None => (endpoint.fabric.directory.names.find(space, number))
+            .find(|held| hears(&held.name) && endpoint.is_alive(held.holder))
+            .map(|held| held.holder),
+    })
 }

@@ -4,6 +4,7 @@
 //! groups; a queue pair's; a shared receive queue; an outbound link; a key; a completion queue. The
 //! other tables and the timers come last.
 
+mod abroad;
 mod courtesy;
 mod ethernet;
 mod mail;
@@ -34,6 +35,7 @@ use cordage_ring::fork::Generation;
 use cordage_ring::{Bell, Lease, Lifeline, Segment};
 use cordage_transport::Lock;
 
+pub(crate) use self::abroad::Unreachable;
 pub(crate) use self::numbers::Numbers;
 pub(crate) use self::peer::Peer;
 pub(crate) use self::receive::Pace;

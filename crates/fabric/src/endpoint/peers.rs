@@ -179,7 +179,8 @@ impl Endpoint {
     pub(crate) fn nudge(&self, peer: &Peer) {
         match (peer.neighbour.get(), self.fabric.daemon()) {
             (Some(door), _) if door.is_attended() => door.ring(),
-            (None, Some(daemon)) => daemon.nudge(peer.id),
+            // A proxy's own daemon sees to that.
+            (None, Some(daemon)) if !peer.id.is_proxy() => daemon.nudge(peer.id),
             (None, None) => {
                 peer.mailbox
                     .iter()

@@ -140,7 +140,8 @@ impl Pair {
     /// The endpoint of the connected peer, whose number is `peer_qp`.
     pub(super) fn pin(&self, endpoint: &Endpoint, peer_qp: u32) -> Option<EndpointId> {
         EndpointId::new(self.pinned.load(Ordering::Relaxed)).or_else(|| {
-            let owner = endpoint.fabric.directory.owner(peer_qp)?;
+            let lid = self.record().peer_lid.load(Ordering::Relaxed) as u16;
+            let owner = endpoint.owner_at(lid, peer_qp)?;
             self.pinned.store(owner.get(), Ordering::Relaxed);
             Some(owner)
         })
@@ -162,11 +163,9 @@ impl Pair {
             ));
         }
         let attributes = &endpoint.fit_to_wire(*attributes, mask)?;
-        if mask.contains(Mask::PEER_QP)
-            && endpoint.fabric.directory.is_local(attributes.address.lid)
-        {
+        if mask.contains(Mask::PEER_QP) {
             // Now is when the caller can be told that the fabric has no room for the connection.
-            let owner = endpoint.fabric.directory.owner(attributes.peer_qp);
+            let owner = endpoint.owner_at(attributes.address.lid, attributes.peer_qp);
             owner.map(|owner| endpoint.reach(owner)).transpose()?;
         }
         let modified = self.machine.modify(&Turn::new(endpoint, self), attributes, mask);

@@ -89,11 +89,9 @@ impl Route {
 }
 
 fn owner(endpoint: &Endpoint, pair: &Pair, to: Destination) -> Option<EndpointId> {
-    let directory = &endpoint.fabric.directory;
     match pair.service() {
-        _ if !directory.is_local(to.lid) => None,
-        Service::Ud => directory.owner(to.qp),
+        Service::Ud => endpoint.owner_at(to.lid, to.qp),
         // A request for a queue that nobody has goes to the target's own process, which refuses it.
-        _ => directory.owner(to.srq).or_else(|| pair.pin(endpoint, to.qp)),
+        _ => endpoint.owner_at(to.lid, to.srq).or_else(|| pair.pin(endpoint, to.qp)),
     }
 }

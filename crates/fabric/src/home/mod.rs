@@ -226,6 +226,9 @@ impl Fabric {
     pub(crate) fn meet(&self, id: EndpointId) -> Result<Met> {
         match &self.home {
             Home::Embedded(folder) => folder.meet(id),
+            Home::Managed(_) if id.is_proxy() => {
+                Ok(self.directory.abroad.lid_of(id).map_or(Met::Gone, Met::Distant))
+            }
             Home::Managed(daemon) => daemon.meet(id),
         }
     }
@@ -246,6 +249,7 @@ impl Fabric {
     pub(crate) fn is_alive(&self, id: EndpointId) -> bool {
         match &self.home {
             Home::Embedded(folder) => folder.is_alive(id),
+            Home::Managed(_) if id.is_proxy() => self.directory.abroad.lid_of(id).is_some(),
             Home::Managed(daemon) => {
                 matches!(daemon.call(&Request::IsAlive(id)), Ok((Reply::Done, _)))
             }

@@ -1,5 +1,6 @@
 //! The daemon's config file.
 
+pub mod cluster;
 mod metrics;
 mod parse;
 mod render;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 
 use serde::{Serialize, Serializer};
 
+use self::cluster::Cluster;
 use crate::tables::allow;
 use cordage_units as units;
 pub use metrics::Metrics;
@@ -40,6 +42,9 @@ pub struct Config {
     pub device: Device,
     /// The `[metrics]` section.
     pub metrics: Option<Metrics>,
+    /// The `[cluster]` section, with the hosts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Cluster>,
     /// In the file's order.
     pub tenants: Vec<Tenant>,
 }
@@ -102,7 +107,7 @@ impl Tenant {
     /// A tenant without members or limits, which reaches only itself.
     pub(crate) fn unlimited(name: String) -> Self {
         Self {
-            reach: vec![Reach { tenant: Some(name.clone()), operations: Operations::ALL }],
+            reach: vec![Reach::everywhere(&name)],
             name,
             users: Vec::new(),
             groups: Vec::new(),
@@ -118,10 +123,24 @@ impl Tenant {
         }
     }
 
-    /// What it may ask of the tenant with this name.
+    /// What it may ask of the tenant with this name, on this host.
     pub fn operations_on(&self, name: &str) -> Operations {
-        let entry = |tenant| self.reach.iter().find(|entry| entry.tenant.as_deref() == tenant);
-        entry(Some(name)).or_else(|| entry(None)).map_or(Operations(0), |entry| entry.operations)
+        self.operations(name, |entry| entry.is_here)
+    }
+
+    /// The same on the host with this name, from another.
+    pub fn operations_at(&self, name: &str, host: &str) -> Operations {
+        self.operations(name, |entry| entry.host.as_deref() == Some(host))
+    }
+
+    /// An entry for the tenant beats one for all, and then one for the host beats one for all.
+    fn operations(&self, name: &str, names_host: impl Fn(&Reach) -> bool) -> Operations {
+        let entries = self.reach.iter().filter(|entry| {
+            entry.tenant.as_deref().is_none_or(|tenant| tenant == name)
+                && (entry.host.is_none() || names_host(entry))
+        });
+        let closest = entries.max_by_key(|entry| (entry.tenant.is_some(), entry.host.is_some()));
+        closest.map_or(Operations(0), |entry| entry.operations)
     }
 }
 
@@ -163,14 +182,32 @@ pub struct Rate {
     pub burst: u64,
 }
 
-/// Permission to make requests of a tenant on this host.
+/// Permission to make requests of a tenant.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Reach {
     /// `None` stands for every tenant that has no entry of its own.
     pub tenant: Option<String>,
+    /// A host's name, or `local` for the requester's own. `None` stands for every host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    /// Whether `host` means this one.
+    #[serde(skip)]
+    is_here: bool,
     /// Which requests.
     pub operations: Operations,
+}
+
+impl Reach {
+    /// Every operation on a tenant, on every host.
+    fn everywhere(tenant: &str) -> Self {
+        Self {
+            tenant: Some(tenant.into()),
+            host: None,
+            is_here: false,
+            operations: Operations::ALL,
+        }
+    }
 }
 
 /// A set of operations.

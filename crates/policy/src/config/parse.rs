@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use toml::de::DeValue;
 
+use super::cluster::{self, Cluster};
 use super::value::{Result, Value, document, quote};
 use super::{
     BURST_NS, Config, ConfigError, Daemon, MAX_LEN, Metrics, Mode, Name, Operations, OtherUsers,
@@ -31,8 +32,11 @@ impl Config {
         }
         let text = text.trim_start_matches('\u{feff}');
         let document = document(text)?;
-        let [daemon, device, metrics, tenants] = Value::new(text, "", &document)
-            .fields("at the top level", ["daemon", "device", "metrics", "tenant"])?;
+        let [daemon, device, metrics, tenants, cluster, hosts] = Value::new(text, "", &document)
+            .fields(
+                "at the top level",
+                ["daemon", "device", "metrics", "tenant", "cluster", "host"],
+            )?;
         let tenants = tenants.map_or(Ok(Vec::new()), |tenants| match tenants.inner {
             DeValue::Table(_) => tenants.entries(),
             _ => Err(tenants.error("write each tenant as a section [tenant.NAME]")),
@@ -44,7 +48,7 @@ impl Config {
             names: tenants.iter().map(|tenant| tenant.key).collect(),
             claims: HashMap::new(),
         };
-        let mut config = Self::default();
+        let mut config = Self { cluster: cluster::parse(cluster, hosts)?, ..Self::default() };
         if let Some(daemon) = daemon {
             config.daemon = parser.daemon(daemon)?;
         }
@@ -147,7 +151,7 @@ impl<'a> Parser<'a> {
                 units::message_rate,
                 units::message_count,
             )?,
-            reach: self.reach(name, reach)?,
+            reach: self.reach(name, reach, config.cluster.as_ref())?,
             max_endpoints: optional(max_endpoints, |most| most.between(0, SLOTS as u64))?,
             max_queue_pairs: optional(max_queue_pairs, |most| most.between(0, 1 << 24))?,
             max_memory: optional(max_memory, |most| most.quantity(units::size))?,
@@ -167,7 +171,9 @@ impl<'a> Parser<'a> {
             if tenant.modes.is_empty() {
                 return Err(modes.error("modes is empty; list some of direct, gate, relay"));
             }
-            let leaves = tenant.reach[1..].iter().any(|entry| entry.operations.0 != 0);
+            let mut others =
+                tenant.reach.iter().filter(|entry| entry.tenant.as_deref() != Some(name));
+            let leaves = others.any(|entry| entry.operations.0 != 0);
             let objection = config.objection(&tenant, Mode::Direct);
             if tenant.modes == [Mode::Direct]
                 && let Some(why) = objection.or(leaves.then_some("it reaches other tenants"))
@@ -234,25 +240,34 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn reach(&self, own: &str, list: Option<Value<'a>>) -> Result<Vec<Reach>> {
+    fn reach(
+        &self,
+        own: &str,
+        list: Option<Value<'a>>,
+        cluster: Option<&Cluster>,
+    ) -> Result<Vec<Reach>> {
         let mut reach = Vec::<Reach>::new();
         for item in list.into_iter().flat_map(Value::items) {
-            let entry = self.reach_entry(own, item)?;
-            if reach.iter().any(|other| other.tenant == entry.tenant) {
+            let entry = self.reach_entry(own, item, cluster)?;
+            if reach.iter().any(|other| other.tenant == entry.tenant && other.host == entry.host) {
                 let name = entry.tenant.as_deref().unwrap_or("*");
                 return Err(item.error(format!("reach lists {name} twice; merge the entries")));
             }
             reach.push(entry);
         }
-        let itself = match reach.iter().position(|entry| entry.tenant.as_deref() == Some(own)) {
+        let is_own = |entry: &Reach| {
+            entry.tenant.as_deref() == Some(own)
+                && entry.host.as_deref().is_none_or(|it| it == "local")
+        };
+        let itself = match reach.iter().position(is_own) {
             Some(index) => reach.remove(index),
-            None => Reach { tenant: Some(own.to_owned()), operations: Operations::ALL },
+            None => Reach::everywhere(own),
         };
         reach.insert(0, itself);
         Ok(reach)
     }
 
-    fn reach_entry(&self, own: &str, item: Value<'a>) -> Result<Reach> {
+    fn reach_entry(&self, own: &str, item: Value<'a>, cluster: Option<&Cluster>) -> Result<Reach> {
         let [tenant, host, operations] = match item.inner {
             DeValue::Table(_) => item.fields("in reach", ["tenant", "host", "operations"])?,
             _ => [Some(item), None, None],
@@ -260,10 +275,13 @@ impl<'a> Parser<'a> {
         if tenant.is_none() && host.is_none() {
             return Err(item.error("an entry of reach needs a tenant, a host or both"));
         }
-        optional(host, |host| host.word(&[("local", ())]))?;
+        let host = optional(host, |host| cluster::reached_host(host, cluster))?;
+        let is_own = |host: &String| cluster.is_some_and(|cluster| cluster.name == *host);
         let bits = optional(operations, |list| words(list, &Operations::WORDS))?;
         Ok(Reach {
             tenant: optional(tenant, |tenant| self.target(own, tenant))?.flatten(),
+            is_here: host.as_ref().is_some_and(|host| host == "local" || is_own(host)),
+            host,
             operations: bits.map_or(Operations::ALL, |bits| Operations(bits.iter().sum())),
         })
     }

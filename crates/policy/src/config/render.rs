@@ -33,7 +33,7 @@ impl Config {
                 warn("has no users, groups or socket, so nobody belongs to it");
             }
             match (self.device.rate, tenant.rate) {
-                (None, _) if tenant.weight != 1 => {
+                (None, _) if tenant.weight != 1 && self.cluster.is_none() => {
                     warn("has a weight, which does nothing until [device] has a rate");
                 }
                 (Some(_), None) if tenant.priority == Priority::Latency => {
@@ -62,7 +62,8 @@ impl Config {
         let messages =
             tenant.message_rate.map(|r| format!("{}/s, burst {}", r.per_second, r.burst));
         row(f, "message rate", messages)?;
-        row(f, "weight", self.device.rate.map(|_| tenant.weight))?;
+        let is_weighed = self.device.rate.is_some() || self.cluster.is_some();
+        row(f, "weight", is_weighed.then_some(tenant.weight))?;
         row(f, "priority", (tenant.priority == Priority::Latency).then_some("latency"))?;
         row(f, "reach", list(&tenant.reach, "; "))?;
         row(f, "endpoints", tenant.max_endpoints.map(|most| format!("at most {most}")))?;
@@ -105,6 +106,18 @@ impl Display for Config {
             row(f, "token file", metrics.token_file.as_ref().map(|path| path.display()))?;
             row(f, "readers", list(&metrics.readers, ", "))?;
         }
+        if let Some(cluster) = &self.cluster {
+            writeln!(f, "\ncluster")?;
+            row(f, "this host", Some(&cluster.name))?;
+            row(f, "listens on", Some(cluster.listen))?;
+            row(f, "security", Some(if cluster.tls.is_some() { "tls" } else { "plain" }))?;
+            row(f, "exit rate", Some(cluster.rate.map_or("unlimited".into(), show_rate)))?;
+            row(f, "etcd", cluster.etcd.as_ref().and_then(|etcd| list(&etcd.servers, ", ")))?;
+            for host in &cluster.hosts {
+                let lid = host.lid.map_or("from etcd".into(), |lid| lid.to_string());
+                row(f, "host", Some(format!("{}, LID {lid}, at {}", host.name, host.address)))?;
+            }
+        }
         self.tenants.iter().try_for_each(|tenant| self.show_tenant(f, tenant))
     }
 }
@@ -121,6 +134,11 @@ impl Display for Principal {
 impl Display for Reach {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(self.tenant.as_deref().unwrap_or("every other tenant"))?;
+        match self.host.as_deref() {
+            None => {}
+            Some("local") => f.write_str(" on its own host")?,
+            Some(host) => write!(f, " on {host}")?,
+        }
         match self.operations {
             Operations::ALL => Ok(()),
             Operations(0) => f.write_str(" (nothing)"),

@@ -29,13 +29,18 @@ impl<T: Deref<Target = Tables>> Governor<T> {
             .find(|slot| !self.endpoints.contains_key(slot))
             .ok_or(Refusal::Full { what: "endpoints", limit: SLOTS })?;
         let index = self.identify(now, identity)?;
+        // A quota of endpoints is for this host's processes.
+        let is_remote = |identity: &Identity| matches!(identity, Identity::Remote(_));
+        let own =
+            self.endpoints.values().filter(|it| it.tenant == index && !is_remote(&it.identity));
+        let held = own.count() as u64;
         let tenant = self.tenant_mut(index);
         if tenant.state == State::CutOff {
             return Err(Refusal::CutOff(tenant.policy.name.clone()));
         }
         let limit = tenant.policy.max_endpoints.unwrap_or(u64::MAX);
-        if tenant.endpoints >= limit {
-            let (held, tenant) = (tenant.endpoints, tenant.policy.name.clone());
+        if held >= limit && !is_remote(identity) {
+            let tenant = tenant.policy.name.clone();
             return Err(Refusal::Quota { tenant, what: "endpoints", limit, held });
         }
         tenant.endpoints += 1;

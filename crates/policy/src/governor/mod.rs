@@ -1,5 +1,6 @@
 //! The daemon's side of the tables: it alone writes their settings.
 
+mod abroad;
 mod accounts;
 mod buckets;
 mod endpoints;
@@ -21,7 +22,7 @@ pub use tenants::Applied;
 use crate::config::{self, Config};
 use crate::tables::{Crossing, TENANTS, Tables, state};
 
-/// Who a client is, by the kernel's word.
+/// Who a client is, by the kernel's word or by another daemon's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Identity {
     /// A client of the common socket.
@@ -33,6 +34,8 @@ pub enum Identity {
     },
     /// A client of a tenant's own socket.
     Socket(PathBuf),
+    /// A peer on another host, by the name of its tenant there.
+    Remote(String),
 }
 
 /// An admitted endpoint. Once it is released, calls that name it are refused.

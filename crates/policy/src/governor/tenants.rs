@@ -31,6 +31,11 @@ fn home<'a>(config: &'a Config, identity: &Identity) -> Option<Home<'a>> {
     };
     match identity {
         Identity::Socket(path) => find(&|tenant| tenant.socket.as_ref() == Some(path)),
+        Identity::Remote(name) => find(&|tenant| tenant.name == *name).or_else(|| {
+            let isolate = config.daemon.other_users == OtherUsers::Isolate;
+            let uid: u32 = name.strip_prefix("user:")?.parse().ok()?;
+            isolate.then(|| Home::Implicit(format!("user:{uid}")))
+        }),
         Identity::User { uid, groups } => {
             find(&|tenant| tenant.users.iter().any(|it| it.id == *uid))
                 .or_else(|| find(&|tenant| tenant.groups.iter().any(|it| groups.contains(&it.id))))

@@ -1,5 +1,6 @@
 //! A private fabric, and how programs are started on it.
 
+mod cluster;
 mod managed;
 
 use std::ffi::OsStr;
@@ -11,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub use self::cluster::Cluster;
 use crate::confine::{Confinement, NOBODY, Namespaces};
 use crate::{Command, Mode, Process, is_root, paths, port};
 

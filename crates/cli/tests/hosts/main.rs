@@ -1,0 +1,3 @@
+//! One fabric across hosts in network namespaces.
+
+mod programs;

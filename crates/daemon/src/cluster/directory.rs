@@ -1,0 +1,354 @@
+//! Reading another host's directory, serving reads of this one, and the processes that they name.
+//!
+//! What has been read is kept until it changes, which the other daemon says unasked. Multicast groups are
+//! always told, since a sender has no host to ask.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use cordage_link::EndpointId;
+use cordage_link::abroad::{Found, Query};
+use cordage_link::directory::BLOCK;
+use cordage_link::names::{Name, Space, Ticket};
+use cordage_policy::config::cluster::Host as Entry;
+use cordage_trunk::message::Message;
+
+use super::host::{Host, URGENT_PAUSE};
+use super::session::{Session, violation};
+use super::{Shared, key_of};
+use crate::fabric::{Fabric, Refusal};
+use crate::gateway::Origin;
+use crate::{MILLISECOND, log};
+
+/// The most processes of one host that are known, and its most memberships of groups.
+const MAX_VISITORS: usize = 8192;
+const MAX_MEMBERSHIPS: usize = 1024;
+/// The most names that one host is kept informed of. It forgets no name that it is not told about, so
+/// past this it is told that they have all gone.
+const MAX_WATCHED: usize = 4096;
+/// The most answers to one read, and the most ids in one message.
+const MAX_ANSWERS: usize = 1024;
+/// How long the last frames of a process that has ended wait for their receiver, and how often that is
+/// looked at.
+const LEAVING: u64 = 10_000 * MILLISECOND;
+const LOOK_EVERY: u64 = MILLISECOND;
+/// How long a refusal of a proxy stands.
+const RETRY: u64 = 1000 * MILLISECOND;
+
+/// A process on another host.
+struct Visitor {
+    tenant: String,
+    /// Made when it is first needed.
+    proxy: Option<EndpointId>,
+    refused_until: u64,
+    /// When it was said to have ended.
+    ended: Option<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Visitors {
+    /// By their ids on their own host.
+    all: BTreeMap<EndpointId, Visitor>,
+    /// Their groups in this host's table of names, by the names' numbers.
+    groups: BTreeMap<u32, Vec<Ticket>>,
+}
+
+/// A look-up that an endpoint is waiting for.
+pub(super) struct Asked {
+    asker: EndpointId,
+    query: Query,
+    deadline: u64,
+}
+
+pub(super) fn tenant_of(fabric: &Fabric, id: EndpointId) -> Option<&str> {
+    // The LIDs of virtual hosts and further devices mean nothing elsewhere.
+    let member = fabric.members.get(&id).filter(|member| member.lid == fabric.directory.lid())?;
+    fabric.governor.tenant_of(member.seat).ok().map(|(_, tenant)| &*tenant.name)
+}
+
+impl Visitors {
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    /// A visitor's proxy, unless this host's policy refuses it one.
+    pub(super) fn proxy(
+        &mut self,
+        now: u64,
+        fabric: &mut Fabric,
+        (gateway, host): (usize, &Entry),
+        id: EndpointId,
+    ) -> io::Result<Option<EndpointId>> {
+        let visitor = self
+            .all
+            .get_mut(&id)
+            .ok_or_else(|| violation("an endpoint that it had not introduced"))?;
+        if visitor.proxy.is_none() && now >= visitor.refused_until {
+            let (tenant, lid) = (&visitor.tenant, host.lid.unwrap_or_default());
+            let origin = Origin { gateway, key: key_of(lid, id), tenant, host: &host.name, lid };
+            match fabric.open_proxy(now, origin) {
+                Ok(proxy) => visitor.proxy = Some(proxy),
+                Err(Refusal(_, why)) => {
+                    if std::mem::replace(&mut visitor.refused_until, now + RETRY) == 0 {
+                        log!(
+                            "refused a process of the tenant {tenant:?} on host {}: {why}",
+                            host.name
+                        );
+                    }
+                }
+            }
+        }
+        Ok(visitor.proxy)
+    }
+}
+
+impl Session {
+    /// Says what a new session's other end has missed.
+    pub(super) fn begin(
+        &mut self,
+        now: u64,
+        fabric: &Fabric,
+        shared: &Shared,
+        visitors: &Visitors,
+        asked: &[Asked],
+    ) {
+        self.ping(now);
+        let known: Vec<_> = visitors.all.keys().copied().collect();
+        known.chunks(MAX_ANSWERS).for_each(|ids| self.trunk.say(&Message::Recall(ids.into())));
+        asked.iter().for_each(|asked| self.trunk.say(&Message::Read(asked.query)));
+        let names = fabric.members.values().flat_map(|member| member.names.values());
+        let groups: BTreeSet<_> =
+            names.filter(|it| it.space == Space::Group).map(|it| it.number).collect();
+        for number in groups {
+            self.serve_read(
+                fabric,
+                shared,
+                Query::Names { lid: shared.own.lid, space: Space::Group, number },
+            );
+        }
+    }
+
+    pub(super) fn introduce(&mut self, id: EndpointId, tenant: &str) {
+        if self.introduced.insert(id) {
+            self.trunk.say(&Message::Introduce { id, tenant: tenant.into() });
+        }
+    }
+
+    /// Tells of an endpoint's new tenant, and returns whether there was a need to.
+    pub(super) fn reintroduce(&mut self, shared: &Shared, id: EndpointId) -> bool {
+        let tenant = shared.tenants.get(&id).filter(|_| self.introduced.remove(&id));
+        tenant.map(|tenant| self.introduce(id, tenant)).is_some()
+    }
+
+    pub(super) fn recall(&mut self, fabric: &Fabric, id: EndpointId) {
+        match tenant_of(fabric, id) {
+            Some(tenant) => self.introduce(id, tenant),
+            None => self.trunk.say(&Message::Ended(id)),
+        }
+    }
+
+    pub(super) fn serve_read(&mut self, fabric: &Fabric, shared: &Shared, query: Query) {
+        let directory = &fabric.directory;
+        let found: Vec<_> = match query {
+            Query::Block { block, .. } => {
+                let owner = block.checked_mul(BLOCK).and_then(|number| directory.owner(number));
+                owner.map(|id| Found::of(id.get())).into_iter().collect()
+            }
+            Query::Names { space: Space::XrcDomain, .. } | Query::Host(_) => Vec::new(),
+            Query::Names { space, number, .. } => directory
+                .names
+                .find(space, number)
+                .map(|held| Found::of_name(held.holder, &held.name))
+                .collect(),
+        };
+        let mut present = |found: &Found| {
+            let id = EndpointId::new(found.value);
+            id.and_then(|id| Some(self.introduce(id, tenant_of(fabric, id)?))).is_some()
+        };
+        let found: Vec<_> = found.into_iter().filter(|it| present(it)).take(MAX_ANSWERS).collect();
+        if let Query::Names { space, number, .. } = query
+            && space != Space::Group
+        {
+            self.watch(shared, (space, number), !found.is_empty());
+        }
+        self.trunk.say(&Message::Data(query, found));
+    }
+
+    fn watch(&mut self, shared: &Shared, name: (Space, u32), is_held: bool) {
+        if !is_held {
+            self.watched.remove(&name);
+        } else if !self.watched.contains(&name) {
+            if self.watched.len() == MAX_WATCHED
+                && let Some(&(space, number)) = self.watched.iter().next()
+            {
+                self.watched.remove(&(space, number));
+                self.trunk.say(&Message::Data(
+                    Query::Names { lid: shared.own.lid, space, number },
+                    Vec::new(),
+                ));
+            }
+            self.watched.insert(name);
+        }
+    }
+
+    /// Returns whether the other host had to be told.
+    pub(super) fn name_changed(&mut self, fabric: &Fabric, shared: &Shared, name: &Name) -> bool {
+        let Name { space, number, .. } = *name;
+        let matters = space == Space::Group || self.watched.contains(&(space, number));
+        matters
+            .then(|| {
+                self.serve_read(fabric, shared, Query::Names { lid: shared.own.lid, space, number })
+            })
+            .is_some()
+    }
+}
+
+impl Host {
+    /// Starts a read, unless the host is known to be out of reach.
+    pub(super) fn ask(&mut self, now: u64, timeout: u64, asker: EndpointId, query: Query) -> bool {
+        self.hurry(now + if self.is_hopeless() { URGENT_PAUSE } else { 0 });
+        if self.is_hopeless() {
+            return false;
+        }
+        self.session.iter_mut().for_each(|session| session.trunk.say(&Message::Read(query)));
+        self.asked.push(Asked { asker, query, deadline: now + timeout });
+        true
+    }
+
+    /// Answers those whose time is up. Returns when the next one's is.
+    pub(super) fn give_up_asking(&mut self, now: u64, fabric: &mut Fabric) -> Option<u64> {
+        for asked in self.asked.extract_if(.., |asked| now >= asked.deadline) {
+            fabric.answer_look_up(asked.asker, None);
+        }
+        self.asked.iter().map(|asked| asked.deadline).min()
+    }
+
+    pub(super) fn take_data(
+        &mut self,
+        now: u64,
+        fabric: &mut Fabric,
+        shared: &Shared,
+        query: Query,
+        theirs: Vec<Found>,
+    ) -> io::Result<()> {
+        if query.lid() != Some(self.lid) {
+            return Err(violation("a claim to another host's address"));
+        }
+        let mut found = Vec::new();
+        for answer in theirs {
+            let id = EndpointId::new(answer.value).ok_or_else(|| violation("an empty answer"))?;
+            let proxy = self.visitors.proxy(now, fabric, (shared.index, &self.entry), id)?;
+            found.extend(proxy.map(|proxy| Found { value: proxy.get(), ..answer }));
+        }
+        match query {
+            Query::Names { space: Space::Group, number, .. } => {
+                self.set_group(fabric, number, &found)
+            }
+            _ => fabric.directory.abroad.remember(query, &found),
+        }
+        for asked in self.asked.extract_if(.., |asked| asked.query == query) {
+            fabric.answer_look_up(asked.asker, Some(found.clone()));
+        }
+        Ok(())
+    }
+
+    /// Puts a host's members of a group where senders look. None is missing at any moment.
+    fn set_group(&mut self, fabric: &Fabric, number: u32, members: &[Found]) {
+        let (names, groups) = (&fabric.directory.names, &mut self.visitors.groups);
+        let mut old = groups.remove(&number).unwrap_or_default();
+        let standing: Vec<_> =
+            names.find(Space::Group, number).filter(|it| old.contains(&it.ticket)).collect();
+        let room = MAX_MEMBERSHIPS - groups.values().map(Vec::len).sum::<usize>();
+        let ticket = |member: &Found| {
+            let (holder, Found { flags, address, .. }) = (EndpointId::new(member.value)?, *member);
+            let name = Name { space: Space::Group, number, flags, address };
+            let held = standing.iter().find(|it| it.holder == holder && it.name == name);
+            held.map(|it| it.ticket).or_else(|| names.insert(holder, &name))
+        };
+        let new: Vec<_> = members.iter().take(room).filter_map(ticket).collect();
+        old.retain(|ticket| !new.contains(ticket));
+        old.into_iter().for_each(|ticket| names.withdraw(ticket));
+        groups.extend((!new.is_empty()).then_some((number, new)));
+    }
+
+    /// Forgets what the host has said, now that it can no longer say when that changes.
+    pub(super) fn forget_names(&mut self, fabric: &Fabric) {
+        fabric.directory.abroad.forget_host(self.lid);
+        let tickets = std::mem::take(&mut self.visitors.groups).into_values().flatten();
+        tickets.for_each(|ticket| fabric.directory.names.withdraw(ticket));
+    }
+
+    pub(super) fn note_visitor(
+        &mut self,
+        now: u64,
+        fabric: &mut Fabric,
+        id: EndpointId,
+        tenant: String,
+    ) -> io::Result<()> {
+        if self.visitors.all.get(&id).is_some_and(|visitor| visitor.tenant != tenant) {
+            // Under another tenant it is another peer.
+            self.end_visitor(now, fabric, id);
+        }
+        if self.visitors.len() >= MAX_VISITORS || tenant.len() > 64 {
+            return Err(violation("too many endpoints, or too long a name"));
+        }
+        if self.visitors.is_empty() {
+            // The trunk is now in use, and is watched more closely.
+            self.due = now;
+        }
+        self.visitors.all.entry(id).or_insert(Visitor {
+            tenant,
+            proxy: None,
+            refused_until: 0,
+            ended: None,
+        });
+        Ok(())
+    }
+
+    pub(super) fn note_end(&mut self, now: u64, fabric: &Fabric, id: EndpointId) {
+        if let Some(visitor) = self.visitors.all.get_mut(&id) {
+            visitor
+                .proxy
+                .into_iter()
+                .for_each(|proxy| fabric.directory.abroad.forget_holder(proxy));
+            (visitor.ended, self.due) = (Some(now), now);
+        }
+    }
+
+    /// Closes the proxies of those that have ended, once their frames are in. Returns when to look again.
+    pub(super) fn see_off_visitors(&mut self, now: u64, fabric: &mut Fabric) -> Option<u64> {
+        let ended =
+            self.visitors.all.iter().filter_map(|(id, it)| Some((*id, it.proxy, it.ended?)));
+        let mut next = None;
+        for (id, proxy, since) in ended.collect::<Vec<_>>() {
+            let has_more = self.session.as_ref().is_some_and(|it| it.inflows.has_more_from(id))
+                || proxy.is_some_and(|proxy| fabric.is_arriving(proxy));
+            match has_more && now < since + LEAVING {
+                true => {
+                    next = next.into_iter().chain([now + LOOK_EVERY.max((now - since) / 4)]).min()
+                }
+                false => self.end_visitor(now, fabric, id),
+            }
+        }
+        next
+    }
+
+    fn end_visitor(&mut self, now: u64, fabric: &mut Fabric, id: EndpointId) {
+        if let Some(session) = &mut self.session {
+            session.inflows.close(|(from, _)| from == id);
+            session.outflows.close(now, |(_, to)| to == id);
+        }
+        let proxy = self.visitors.all.remove(&id).and_then(|visitor| visitor.proxy);
+        proxy.into_iter().for_each(|proxy| fabric.close_proxy(now, proxy));
+    }
+
+    pub(super) fn end_visitors(&mut self, now: u64, fabric: &mut Fabric) {
+        while let Some(&id) = self.visitors.all.keys().next() {
+            self.end_visitor(now, fabric, id);
+        }
+    }
+}
