@@ -110,7 +110,7 @@ impl Connection {
 
     fn close_by(&self, fd: c_int, deadline: Duration) {
         self.flush(fd);
-        if self.channel.is_readable() {
+        if self.channel.is_readable() && self.socket(fd, 0).is_same() {
             self.fetch(fd, deadline);
         }
     }

@@ -99,6 +99,8 @@ pub fn retire(reason: Reason) {
 
 /// Before a seccomp filter, which may kill the process for any call that the program would not make.
 pub fn before_seccomp() {
+    // The clock makes system calls when it is first read.
+    cordage_stream::now();
     retire(Reason::Seccomp);
     when_active(|| ACTIVE.store(is_borrowed(), SeqCst));
 }

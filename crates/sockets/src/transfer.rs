@@ -215,6 +215,12 @@ unsafe fn receive_on(fd: c_int, parts: *const iovec, count: usize, flags: c_int)
         }
     };
     let (done, channel) = (read.buffers.done(), &connection.channel);
+    if done == 0 && matches!(result, Err(Errno::NOTSOCK | Errno::FAULT)) && !socket.is_same() {
+        // The number was closed unseen, and is now something else.
+        errno.restore();
+        table::close(fd);
+        return None;
+    }
     if channel.incoming().has_sleepers() && !how.peek {
         // Somebody else is asleep on the socket, and cannot see what this read has left.
         channel.summon();
@@ -253,7 +259,14 @@ pub unsafe fn send(
     // SAFETY: the caller's promise.
     let buffers = unsafe { Buffers::new(fd, parts, count, false) };
     match buffers.filter(|_| plain && flags & !SEND_FLAGS == 0 && takes_ring(&connection)) {
-        Some(mut buffers) => SavedErrno::new().finish(write(fd, &connection, &mut buffers, flags)),
+        Some(mut buffers) => match (SavedErrno::new(), write(fd, &connection, &mut buffers, flags)) {
+            (errno, Err(Errno::NOTSOCK)) => {
+                errno.restore();
+                table::close(fd);
+                next()
+            }
+            (errno, result) => errno.finish(result),
+        },
         None => past(fd, &connection, flags, next),
     }
 }

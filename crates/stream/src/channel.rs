@@ -88,21 +88,24 @@ impl Channel {
         self.incoming().pending() != 0
     }
 
-    /// `None` unless the channel [is readable](Self::is_readable).
+    /// `None` unless the ring has bytes to read.
+    #[inline]
     pub fn mark(&self) -> Option<Mark> {
-        let cursors = self.incoming();
-        self.is_readable().then(|| self.mark_of(cursors))
+        self.is_readable().then(|| self.last_mark()).filter(|_| self.is_readable())
     }
 
     /// The mark of the bytes that were last in the ring.
     pub fn last_mark(&self) -> Mark {
-        self.await_recall();
-        self.mark_of(self.incoming())
-    }
-
-    fn mark_of(&self, cursors: &Cursors) -> Mark {
-        let (head, by_tcp) = (cursors.head(), cursors.anchor());
-        Mark { stream: by_tcp.wrapping_add(head).wrapping_sub(cursors.recalled()), by_tcp }
+        let cursors = self.incoming();
+        loop {
+            self.await_recall();
+            let (tail, recalling) = (cursors.tail(), cursors.is_recalling());
+            let (head, by_tcp) = (cursors.head(), cursors.anchor());
+            let stream = by_tcp.wrapping_add(head).wrapping_sub(cursors.recalled());
+            if (cursors.is_recalling(), cursors.tail()) == (recalling, tail) {
+                return Mark { stream, by_tcp };
+            }
+        }
     }
 
     /// What this end has written and the other has not read.

@@ -100,8 +100,9 @@ impl Link {
 
     /// Whether the kernel's edge is only a recall, of bytes that have been reported already.
     fn is_echo(&mut self, fd: c_int) -> bool {
-        let Some(reported) = self.reported.take() else { return false };
+        let Some(reported) = self.reported else { return false };
         let mark = self.connection.channel.last_mark();
+        // The recall of one report's bytes may come in several pieces.
         mark.stream == reported.stream
             && mark.by_tcp != reported.by_tcp
             && self.connection.socket(fd, 0).received() == Some(mark.by_tcp)
