@@ -1,5 +1,6 @@
 //! The `cordage` command.
 
+mod block;
 mod capture;
 mod daemon;
 mod doctor;
@@ -45,6 +46,8 @@ enum Command {
     Daemon(daemon::Options),
     /// Check, show or reload the policy, and suspend or cut off tenants
     Policy(policy::Options),
+    /// Keep and serve replicated, striped and cached disks
+    Block(block::Options),
 }
 
 /// The option that every subcommand shares.
@@ -79,6 +82,7 @@ fn main() -> ExitCode {
         Command::Capture(options) => (capture::capture(options), 1),
         Command::Doctor(options) => (doctor::doctor(options), 1),
         Command::Daemon(options) => (daemon::daemon(options), 1),
+        Command::Block(options) => (block::block(options), 1),
         Command::Policy(options) => (policy::policy(options), 1),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -1,0 +1,72 @@
+//! The processes: their loops, sockets and signals.
+
+pub(crate) mod admin;
+mod control;
+mod driver;
+mod ethernet;
+pub(crate) mod server;
+mod sockets;
+pub(crate) mod store;
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, Timespec};
+
+fn log(line: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("cordage: {line}\n").as_bytes());
+}
+
+fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// Turns SIGTERM and SIGINT into a descriptor. Threads that start later inherit that.
+fn stop_signals() -> Result<SignalFd> {
+    // A limit on the size of files is to give an error, and not a core dump.
+    SigSet::from(Signal::SIGXFSZ).thread_block()?;
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block()?;
+    Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+}
+
+pub(crate) fn wait(descriptors: &mut [PollFd<'_>], timeout: Duration) -> Result<()> {
+    match rustix::event::poll(descriptors, Some(&Timespec::try_from(timeout)?)) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// When a loop goes to sleep. Being woken by the fabric takes two threads, so it first looks for a while.
+struct Pace {
+    last_work: Instant,
+    armed: bool,
+}
+
+impl Pace {
+    const AWAKE: Duration = Duration::from_micros(100);
+
+    fn new() -> Self {
+        Self { last_work: Instant::now(), armed: false }
+    }
+
+    /// Whether the loop may sleep after this turn. It makes one more turn after `arm`.
+    fn may_sleep(&mut self, worked: bool, arm: impl FnOnce() -> Result<()>) -> Result<bool> {
+        if worked {
+            *self = Self::new();
+        } else if self.last_work.elapsed() < Self::AWAKE {
+            std::thread::yield_now();
+        } else if std::mem::take(&mut self.armed) {
+            return Ok(true);
+        } else {
+            arm()?;
+            self.armed = true;
+        }
+        Ok(false)
+    }
+}
