@@ -74,7 +74,7 @@ pub(super) struct Armed {
     pub(super) shared: Arc<Shared>,
     /// When the change of state that it makes last began.
     pub(super) began: Option<Duration>,
-    /// The queue pairs whose operations have set off a kill that has yet to be carried out.
+    /// The queue pairs whose operations have set off a change that has yet to be made.
     pub(super) culprits: Vec<u32>,
     /// For a cap: when what has been sent will have been earned.
     pub(super) paid_until: Duration,

@@ -85,7 +85,7 @@ impl Endpoint {
             let kills = armed.rule.action().kills();
             if (kills || !armed.is_in_force(now)) && armed.picks(occasion).is_some() {
                 armed.began = Some(now);
-                armed.culprits.extend(kills.then(|| occasion.qp.unwrap_or_default()));
+                armed.culprits.extend(occasion.qp);
                 self.faults.set_off.store(true, Ordering::SeqCst);
             }
         });
@@ -123,7 +123,11 @@ impl Endpoint {
                     _ => armed.score.add(armed.is_in_force(now)),
                 }
             }
-            let culprits = armed.culprits.drain(..);
+            if !armed.culprits.is_empty() {
+                // However late this is, the change is not over before it has been made.
+                armed.began = Some(now);
+            }
+            let culprits = armed.culprits.drain(..).filter(|_| action.kills());
             kills.extend(culprits.map(|qp| (armed.score.id, armed.rule.clone(), Some(qp))));
         }
         let down = rules.holding_port_down(now).is_some();
