@@ -10,6 +10,7 @@ use cordage_link::calls::{Backlog, Mode, Quota, Reply, Request};
 use cordage_link::directory::BLOCK;
 use cordage_link::inbox::{GATES, MAX_BLOCKS};
 use cordage_link::names::{Name, Space};
+use cordage_link::verdict::PeerView;
 use cordage_policy::Crossing;
 
 use crate::connection::Answer;
@@ -124,6 +125,7 @@ impl Fabric {
                 }
                 return Ok(Outcome::Nothing);
             }
+            Request::Inspect(number) => self.inspect(id, number).map_or(Reply::Gone, Reply::Peer),
             Request::ShareInbox => {
                 member.shares_inbox = true;
                 Reply::Done
@@ -141,6 +143,14 @@ impl Fabric {
             _ => return Err(refusal(libc::EINVAL, "an endpoint cannot ask that")),
         };
         Ok(reply.into())
+    }
+
+    fn inspect(&self, id: EndpointId, number: u32) -> Option<PeerView> {
+        let owner = self.members.get(&self.directory.owner(number)?)?;
+        (self.tenant(owner)? == self.tenant(&self.members[&id])?).then(|| {
+            let view = PeerView::of(&owner.door.inbox, owner.records().len(), number);
+            PeerView { pid: owner.pid, lid: owner.lid, ..view }
+        })
     }
 
     fn backlog(&mut self, id: EndpointId, other: EndpointId) -> Backlog {

@@ -12,6 +12,7 @@ use crate::ethernet::{Ethernet, Path};
 use crate::names::{Name, Ticket};
 use crate::ports::HostName;
 use crate::status::Snapshot;
+use crate::verdict::PeerView;
 
 /// The daemon's socket in a fabric directory. Where it exists, the fabric is a managed one.
 pub const SOCKET: &str = "daemon.sock";
@@ -167,6 +168,9 @@ pub enum Request {
     ShareInbox,
     /// [`Reply::Done`], with an inbox that has been shared.
     MapInbox(EndpointId),
+    /// [`Reply::Peer`] if the queue pair with this number is of the caller's tenant, and otherwise
+    /// [`Reply::Gone`], whether it exists or not.
+    Inspect(u32),
     /// [`Reply::Found`] once the other host has answered, or [`Reply::Gone`] if it is out of reach.
     LookUp(Query),
 
@@ -217,6 +221,7 @@ pub enum Reply {
     Block(u32),
     Ticket(Ticket),
     Held(Backlog),
+    Peer(PeerView),
     Found(Vec<Found>),
     Status(Snapshot),
     Text(String),

@@ -17,6 +17,7 @@ use crate::calls::Quota;
 use crate::directory::BLOCK;
 use crate::latency::{Lasting, Recent};
 use crate::pool::Pool;
+use crate::verdict::Verdict;
 use crate::{EndpointId, MAGIC};
 
 pub const MAX_QUEUE_PAIRS: u32 = 1 << 17;
@@ -162,6 +163,7 @@ pub struct Record {
     /// The acknowledgement that the responder owes or has sent.
     pub ack: AtomicU32,
     pub counts: Counts,
+    pub verdict: Verdict,
     pub latency: Recent,
 }
 
@@ -229,6 +231,14 @@ impl Inbox {
     /// Makes the inbox known as complete.
     pub fn seal(&self) {
         self.head.magic.store(MAGIC, Ordering::Release);
+    }
+
+    /// The process's name when it attached. It may hold any character.
+    pub fn name(&self) -> String {
+        let name =
+            self.head.name.iter().flat_map(|half| half.load(Ordering::Relaxed).to_le_bytes());
+        String::from_utf8_lossy(&name.take_while(|byte| *byte != 0).collect::<Vec<_>>())
+            .into_owned()
     }
 
     /// The records that have memory.

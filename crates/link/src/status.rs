@@ -227,8 +227,6 @@ impl EndpointStatus {
     #[doc(hidden)]
     pub fn of(id: EndpointId, inbox: &Inbox, records: &[Record], directory: &Directory) -> Self {
         let head = &inbox.head;
-        let name = head.name.iter().flat_map(|half| half.load(Ordering::Relaxed).to_le_bytes());
-        let name: Vec<u8> = name.take_while(|byte| *byte != 0).collect();
         let (mut traffic, queue_pairs) = settled(
             || Traffic::of(&head.retired),
             || {
@@ -258,7 +256,7 @@ impl EndpointStatus {
             suspended: false,
             registered_bytes: inbox.usage(Quota::RegisteredBytes).load(Ordering::Relaxed),
             pid: head.pid.load(Ordering::Relaxed),
-            name: String::from_utf8_lossy(&name).into_owned(),
+            name: inbox.name(),
             pool: PoolStatus::of(inbox),
             dormant: (inbox.usage(Quota::QueuePairs).load(Ordering::Relaxed))
                 .saturating_sub(queue_pairs.len() as u64),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use cordage_ring::Segment;
-use cordage_transport::{Attributes, Config, Mask, QueuePair, Service, State};
+use cordage_transport::{Attributes, Config, Lock, Mask, QueuePair, Service, State};
 
 use super::completions::Completions;
 use super::dial::Dial;
@@ -13,6 +13,7 @@ use super::shared_receives::SharedReceives;
 use super::{AsyncEvent, Reporter, Turn};
 use crate::endpoint::Endpoint;
 use crate::error::{Error, Result};
+use crate::explain::Memo;
 use cordage_link::EndpointId;
 use cordage_link::inbox::{Inbox, Record};
 
@@ -46,6 +47,7 @@ pub(crate) struct Pair {
     /// Its public handles. Only an XRC target has several.
     pub(crate) handles: AtomicU32,
     destroyed: AtomicBool,
+    pub(crate) memo: Lock<Option<Box<Memo>>>,
     /// What it has if a port is at either end.
     pub(super) dial: Option<Box<Dial>>,
 }
@@ -72,6 +74,7 @@ impl Pair {
             due: 0.into(),
             handles: 1.into(),
             destroyed: false.into(),
+            memo: Lock::default(),
             dial: None,
         }
     }
@@ -94,6 +97,7 @@ impl Pair {
         let pair = Arc::new(self);
         let record = pair.record();
         record.domain.store(config.domain, Ordering::Relaxed);
+        record.verdict.set(None);
         record.xrc_domain.store(pair.queues.xrc_domain, Ordering::Relaxed);
         record.show(config.service, &Attributes::default());
         record.number.store(config.number, Ordering::Release);

@@ -8,7 +8,8 @@ use cordage_ring::{Bytes, Space};
 use cordage_transport::frame::{BASE_PAYLOAD, Header, MULTICAST_QP, is_offer_key};
 use cordage_transport::{
     Access, Atomic, Attributes, Bind, Completion, Counter, Delivery, Denied, Destination, Event,
-    Gid, Host, Memory, Receive, Remote, SendRequest, Sent, Service, State, Status, Transfer,
+    Gid, Host, Memory, Mishap, Receive, Remote, SendRequest, Sent, Service, State, Status,
+    Transfer,
 };
 
 use super::completions::NO_RECEIPT;
@@ -16,6 +17,7 @@ use super::route::Route;
 use super::{AsyncEvent, Pair, shortcut};
 use crate::endpoint::Peer;
 use crate::endpoint::{Endpoint, Task};
+use crate::explain::Scene;
 use crate::memory::guarded;
 use cordage_link::clock;
 use cordage_link::outbound::Pushed;
@@ -297,7 +299,13 @@ impl Host for Turn<'_> {
 
     #[inline(always)]
     fn doom_request(&self, request: &SendRequest<'_>) -> Option<Status> {
-        self.endpoint.faults.is_on().then(|| self.endpoint.doom_request(self.pair, request))?
+        let status = self
+            .endpoint
+            .faults
+            .is_on()
+            .then(|| self.endpoint.doom_request(self.pair, request))??;
+        self.pair.note_doom(Some(request.id));
+        Some(status)
     }
 
     #[inline(always)]
@@ -307,7 +315,13 @@ impl Host for Turn<'_> {
 
     #[inline(always)]
     fn doom_receive(&self, header: &Header) -> Option<Status> {
-        self.endpoint.faults.is_on().then(|| self.endpoint.doom_receive(self.pair, header))?
+        let status = self
+            .endpoint
+            .faults
+            .is_on()
+            .then(|| self.endpoint.doom_receive(self.pair, header))??;
+        self.pair.note_doom(None);
+        Some(status)
     }
 
     fn tick_within(&self, delay: Duration) {
@@ -362,6 +376,10 @@ impl Host for Turn<'_> {
         self.pair.events.report(|tag| AsyncEvent::QueuePair(tag, event));
     }
 
+    fn mishap(&self, route: &Route, mishap: Mishap<'_>) {
+        Scene { endpoint: self.endpoint, pair: self.pair, peer: route.peer() }.report(mishap);
+    }
+
     fn changed(&self, attributes: &Attributes) {
         let pair = self.pair;
         // A stand-in copies its attributes from the record. Only its failure is news.
@@ -379,7 +397,10 @@ impl Host for Turn<'_> {
                     self.endpoint.forget_flows(pair.number());
                 }
             }
-            State::Rtr => _ = pair.pin(self.endpoint, attributes.peer_qp),
+            State::Rtr => {
+                let owner = pair.pin(self.endpoint, attributes.peer_qp);
+                Scene::note_connection(self.endpoint, pair, owner, attributes);
+            }
             _ => {}
         }
     }

@@ -3,12 +3,17 @@
 //! A responder that fails always leaves the cause in its record. A requester that is explaining reads
 //! it there, or has the daemon do so, which answers only within a tenant.
 
+mod causes;
 mod log;
 pub mod names;
+mod requester;
+mod scene;
 
 use std::hash::{DefaultHasher, Hasher};
 
 pub use self::log::{EXPLAIN, Log, TRACE};
+pub(crate) use self::requester::Memo;
+pub(crate) use self::scene::Scene;
 use crate::memory::guarded;
 
 /// Says that a completion queue has overrun.

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
 use cordage_link::inbox::SharedGrant;
+use cordage_link::verdict::KeyFault;
 use cordage_transport::{Access, Bind, Denied, Lock, Remote};
 
 use crate::error::{Error, Result};
@@ -154,6 +155,37 @@ impl Keys {
             return Err(Denied);
         }
         touch(slot.grant.locate(domain, at.addr, len as u64, need)? as *mut u8)
+    }
+
+    /// What [`Keys::with`] would find wrong.
+    #[cold]
+    pub(crate) fn fault(
+        &self,
+        (domain, qp): (u32, u32),
+        at: Remote,
+        len: u64,
+        need: Access,
+    ) -> Option<KeyFault> {
+        let Some(slot) = self.slots.get(index(at.key) as usize) else {
+            return Some(KeyFault::Unknown);
+        };
+        let Slot { key, grant, kind } = &*slot.read().unwrap_or_else(PoisonError::into_inner);
+        Some(match *kind {
+            _ if *key != at.key || at.key == 0 => KeyFault::Unknown,
+            Kind::Free => KeyFault::Deregistered,
+            Kind::Window { bound: None, .. } => KeyFault::Window,
+            Kind::Window { exclusive, bound: Some((_, through)) }
+                if !need.intersects(Access::REMOTE) || exclusive && through != qp =>
+            {
+                KeyFault::Window
+            }
+            _ if grant.domain != domain => KeyFault::Domain,
+            _ if !grant.access.contains(need) => KeyFault::Right((need - grant.access).bits()),
+            _ => grant
+                .locate(domain, at.addr, len, need)
+                .err()
+                .map(|_| KeyFault::Outside { start: grant.start, len: grant.len })?,
+        })
     }
 
     fn edit(&self, index: u32) -> RwLockWriteGuard<'_, Slot> {
