@@ -234,14 +234,9 @@ unsafe extern "C" fn cordage_lend(
 ) -> c_int {
     guard(|| {
         let (Stamped { system, stamp, .. }, buffer) = (given(system)?, given(buffer)?);
-        let memory = match size {
-            0 => &mut [],
-            // SAFETY: the header's contract.
-            _ => given(
-                (!data.is_null())
-                    .then(|| unsafe { std::slice::from_raw_parts_mut(data.cast(), size) }),
-            )?,
-        };
+        let data = if size == 0 { std::ptr::dangling_mut() } else { data.cast::<u8>() };
+        // SAFETY: the header's contract.
+        let memory = given(unsafe { std::ptr::slice_from_raw_parts_mut(data, size).as_mut() })?;
         buffer.write(Handle { stamp: *stamp, value: MaybeUninit::new(system.buffer(memory)) });
         Ok(())
     })

@@ -129,6 +129,11 @@ pub(crate) fn catching(work: impl FnOnce() -> Result<(), String>) -> Result<(), 
         .unwrap_or_else(|panic| Err(describe(&*panic)))
 }
 
+/// Runs the program's code where a panic has nobody to be reported to.
+pub(crate) fn regardless(work: impl FnOnce()) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+}
+
 /// The record of one run's failures.
 #[derive(Default)]
 pub(crate) struct Ledger {

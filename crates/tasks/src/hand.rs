@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use crate::error::{Failure, catching};
+use crate::error::{Failure, catching, regardless};
 use crate::kind::Processors;
 use crate::node::{NodeRef, Role};
 use crate::recording::Ending;
@@ -189,9 +189,8 @@ impl Hand {
             agency.started(&self.shared, node);
         }
         // SAFETY: this thread has the node, whose action was stored together with its payload.
-        self.perform(node, |hand| {
-            Some(catching(|| unsafe { node.action.get()(node, Some(hand)) }))
-        });
+        let act = |hand: &mut Self| unsafe { node.action.get()(node, Some(hand)) };
+        self.perform(node, |hand| Some(catching(|| act(hand))));
     }
 
     /// Runs a ready node by `work`, which returns `None` if it has put the node back.
@@ -291,7 +290,7 @@ impl Hand {
         let ending = match node.role.get() {
             Role::Join | Role::Parent => {
                 // The buffers' own code can panic, and has nobody to tell.
-                let _ = catching(|| Ok(drop(node.kept.take())));
+                regardless(|| drop(node.kept.take()));
                 if doomed { Ending::Failed } else { Ending::Succeeded }
             }
             _ => {

@@ -60,7 +60,7 @@ impl Shared {
     #[cold]
     pub(crate) fn report(&self, miss: Miss) {
         // A panic there has been printed, and must not cost the worker.
-        let _ = crate::error::catching(|| Ok(self.on_miss.iter().for_each(|call| call(&miss))));
+        crate::error::regardless(|| self.on_miss.iter().for_each(|call| call(&miss)));
         self.statistics.lock().note(miss);
     }
 }

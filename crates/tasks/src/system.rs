@@ -121,7 +121,10 @@ impl<'s, 'env> System<'s, 'env> {
             };
             match generator(&mut System::new(Generator::new(hand, ledger, Some(node))), views) {
                 // Passing on what `wait` has said is no new failure.
-                Err(Error::Failed(_)) => Ok(node.doom()),
+                Err(Error::Failed(_)) => {
+                    node.doom();
+                    Ok(())
+                }
                 result => result.into_result(),
             }
         };

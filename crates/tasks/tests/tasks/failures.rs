@@ -31,7 +31,9 @@ fn only_what_needs_a_failed_task_is_cancelled() {
             system.task((bad.read(), derived.write()), move |_| drop(token)).push()?;
             system.task(derived.update(), |_| log.writer('X')(())).push()?;
             system.task((), log.writer('X')).after(&[failing]).push()?;
-            system.system(bad.read(), |_, _| Ok(log.writer('X')(()))).push()?;
+            system
+                .system(bad.read(), |_, _| -> Result<()> { panic!("it was to be cancelled") })
+                .push()?;
 
             system.task(source.write(), |_| log.writer('a')(())).push()?;
             system.barrier();

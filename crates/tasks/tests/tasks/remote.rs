@@ -58,7 +58,8 @@ fn sort(runtime: &Runtime, meanwhile: impl FnOnce()) -> Result<()> {
             let operands = [system.buffer(block).update().into()];
             system.call(&kernel, 0, &operands)?.kind(sorter).push()?;
         }
-        Ok(meanwhile())
+        meanwhile();
+        Ok(())
     })?;
     let expected = (0..40).rev().flat_map(|block| block * 1000..(block + 1) * 1000);
     assert!(numbers.into_iter().eq(expected));
