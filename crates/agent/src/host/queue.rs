@@ -253,6 +253,11 @@ impl<P: Protocol> QueueGuard<'_, P> {
         self.state.pump();
     }
 
+    /// Whether a transaction has been fetched, or is being. [`QueueGuard::poll`] may not have it yet.
+    pub fn has_pending(&mut self) -> bool {
+        !self.entries().staged.is_empty()
+    }
+
     /// Takes the next transaction whose guards are current, and fails the stale ones before it.
     pub fn poll(&mut self) -> Option<Transaction<P>> {
         if self.entries().staged.is_empty() {
