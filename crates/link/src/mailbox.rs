@@ -8,12 +8,13 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
 
 use cordage_ring::{Attention, Bell, Bytes, Pulse, Segment, Space};
 use cordage_transport::Denied;
-use cordage_transport::frame::Header;
+use cordage_transport::frame::{Flags, Header, Op};
 use rustix::fs::{self, OFlags};
+use rustix::thread::futex::{self, Timespec};
 
 use crate::EndpointId;
 use crate::bitmap::Bitmap;
@@ -29,6 +30,12 @@ const CELL_BATCH: usize = 16;
 const BODY: usize = 240;
 /// The letters from one endpoint to another, before a lane is worth its price.
 const LETTERS: u32 = 16;
+
+/// The states of a bed. A waker that dies half-way leaves the job to the next.
+const EMPTY: u32 = 0;
+const ASLEEP: u32 = 1;
+const WAKING: u32 = 2;
+const WOKEN: u32 = 3;
 
 /// The mailboxes. Only `places` has memory from the start.
 #[repr(C, align(4096))]
@@ -50,6 +57,10 @@ struct Head {
     cell_count: AtomicU32,
     /// The last nap for which the doorbell has been rung.
     rung: AtomicU32,
+    /// Whether a thread of the application sleeps until there is mail, and if so how far waking it has got.
+    bed: AtomicU32,
+    /// Set once the application has waited in a way that only the progress thread can end.
+    blocks: AtomicU32,
     attention: Attention,
     claimed: [AtomicU64; CELLS / 64],
     ready: Bitmap,
@@ -135,6 +146,8 @@ impl Mailbox {
         let mailbox = Self { office, index, owner };
         mailbox.head().lid.store(lid.into(), Ordering::Relaxed);
         mailbox.head().pid.store(std::process::id(), Ordering::Relaxed);
+        mailbox.head().bed.store(EMPTY, Ordering::Relaxed);
+        mailbox.head().blocks.store(0, Ordering::Relaxed);
         if mailbox.provide(0) {
             // The first letter then finds its page there.
             mailbox.cells()[0].label.fetch_add(0, Ordering::Relaxed);
@@ -192,6 +205,40 @@ impl Mailbox {
     pub fn ring(&self) -> bool {
         let bell = Bell::open(self.office.folder.as_fd(), &format!("{}.bell", self.owner.get()));
         bell.map(|bell| bell.ring()).is_ok()
+    }
+
+    /// Says that from now on every letter needs the progress thread, unless somebody is in the bed.
+    pub fn note_blocking(&self) {
+        self.head().blocks.store(1, Ordering::Relaxed);
+    }
+
+    /// Has letters wake this thread in place of the progress thread; false if they wake another. The
+    /// caller then looks for mail, sleeps, leaves the bed, and looks again.
+    pub fn take_bed(&self) -> bool {
+        self.head().bed.compare_exchange(EMPTY, ASLEEP, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+    }
+
+    /// Sleeps unless it has been woken since it took the bed.
+    pub fn sleep(&self, timeout: Option<&Timespec>) {
+        // A wake-up, a timeout and a signal all mean: look again.
+        let _ = futex::wait(&self.head().bed, futex::Flags::empty(), ASLEEP, timeout);
+    }
+
+    pub fn leave_bed(&self) {
+        self.head().bed.store(EMPTY, Ordering::SeqCst);
+        fence(Ordering::SeqCst);
+    }
+
+    /// Wakes the thread in the bed; false if there is none.
+    pub fn wake(&self) -> bool {
+        let bed = &self.head().bed;
+        let begin = |state| matches!(state, ASLEEP | WAKING).then_some(WAKING);
+        let before = bed.fetch_update(Ordering::SeqCst, Ordering::SeqCst, begin);
+        if before.is_ok() {
+            let _ = futex::wake(bed, futex::Flags::empty(), 1);
+            let _ = bed.compare_exchange(WAKING, WOKEN, Ordering::SeqCst, Ordering::Relaxed);
+        }
+        before != Err(EMPTY)
     }
 
     /// Makes sure that a cell has memory. The amount doubles, up to eight pages at a time.
@@ -267,6 +314,12 @@ impl Mailbox {
     }
 }
 
+impl std::fmt::Debug for Mailbox {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Mailbox").field(&self.owner).finish()
+    }
+}
+
 /// The sending side of a link that has no lane yet.
 pub struct Correspondence {
     to: Mailbox,
@@ -274,14 +327,25 @@ pub struct Correspondence {
     lid: u16,
     sent: u32,
     last_cell: usize,
-    /// The receiver has not been woken for the last letter.
-    unannounced: bool,
+    /// That of the last letter, until the receiver has been woken for it.
+    urgency: Urgency,
+}
+
+/// Whom a letter is worth waking.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Urgency {
+    /// Nobody: it is found when the receiver next looks.
+    None,
+    /// An application that is waiting. It is a message whose sender waits for no acknowledgement.
+    Reader,
+    /// The progress thread too.
+    Anybody,
 }
 
 impl Correspondence {
     pub fn new(from: &Mailbox, to: Mailbox) -> Self {
         let (from, lid) = (from.owner, from.owner().0);
-        Self { to, from, lid, sent: 0, last_cell: 0, unannounced: false }
+        Self { to, from, lid, sent: 0, last_cell: 0, urgency: Urgency::None }
     }
 
     /// Posts a frame's record. [`Pushed::Full`] means that it takes a lane.
@@ -304,23 +368,41 @@ impl Correspondence {
         let label = u64::from(self.sent) << 32 | u64::from(self.lid) << 16 | u64::from(tag) << 8;
         cell.label.store(label | len as u64, Ordering::Relaxed);
         cell.address.store(address(self.from, self.to.owner), Ordering::Relaxed);
+        let is_casual = |(header, _): (Header, _)| {
+            header.op() == Some(Op::Send) && !header.flags.contains(Flags::ACK_REQUEST)
+        };
+        let casual = Bytes::of(&cell.body).take().is_some_and(is_casual);
+        self.urgency = if casual { Urgency::Reader } else { Urgency::Anybody };
         self.to.head().ready.add(index);
-        (self.sent, self.last_cell, self.unannounced) = (self.sent + 1, index, true);
+        (self.sent, self.last_cell) = (self.sent + 1, index);
         Pushed::Done
     }
 
     /// Lets what has been posted wait until the receiver next looks.
     pub fn keep_quiet(&mut self) {
-        self.unannounced = false;
+        self.urgency = Urgency::None;
+    }
+
+    /// Wakes the receiver if it has left letters unread.
+    pub fn insist(&mut self) {
+        if self.progress().1 < self.sent.into() {
+            self.urgency = Urgency::Anybody;
+            self.notify();
+        }
     }
 
     /// Wakes the receiver, unless somebody has. That is noted after the ring, so that a sender which
     /// dies in between leaves nobody unwoken.
     #[cold]
     pub(crate) fn notify(&mut self) {
-        let head = self.to.head();
-        if std::mem::take(&mut self.unannounced)
-            && let Some(nap) = head.attention.present_nap()
+        let (head, urgency) = (self.to.head(), std::mem::replace(&mut self.urgency, Urgency::None));
+        if urgency == Urgency::None {
+            return;
+        }
+        let nap = head.attention.present_nap();
+        if !self.to.wake()
+            && (urgency == Urgency::Anybody || head.blocks.load(Ordering::Relaxed) != 0)
+            && let Some(nap) = nap
             && head.rung.load(Ordering::Acquire) != nap
             && self.to.ring()
         {

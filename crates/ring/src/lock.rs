@@ -5,11 +5,13 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use rustix::io::Errno;
 use rustix::thread::futex::{self, Flags, Timespec};
 
 const SPINS: u32 = 100;
-/// The longest that a waiter sleeps before it looks again.
+/// How long a waiter sleeps before it first looks again, and in nanoseconds at most.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
+const LONGEST_NAP: i64 = 10_000_000;
 
 /// A mutex whose release is a plain store, which halves its cost when nobody else wants it.
 ///
@@ -74,8 +76,14 @@ fn wait(held: &AtomicU32, wanted: &AtomicBool) {
             std::hint::spin_loop();
         }
         wanted.store(true, Ordering::SeqCst);
-        // A wake-up, a timeout, a signal and a changed word all mean: look again.
-        let _ = futex::wait(held, Flags::PRIVATE, 1, Some(&NAP));
+        // Only a release in that very moment is missed. A holder that has lost its core may stay away
+        // for long, and waiters that kept looking would keep it away.
+        let mut nap = NAP;
+        while futex::wait(held, Flags::PRIVATE, 1, Some(&nap)) == Err(Errno::TIMEDOUT)
+            && wanted.load(Ordering::Relaxed)
+        {
+            nap.tv_nsec = LONGEST_NAP.min(8 * nap.tv_nsec);
+        }
     }
 }
 

@@ -5,6 +5,7 @@ mod device;
 mod queue_pair;
 mod region;
 mod shared_receive;
+mod wait;
 mod xrc;
 
 use std::sync::Arc;

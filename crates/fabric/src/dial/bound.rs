@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cordage_transport::frame::{Flags, Header, offer_key};
 use cordage_transport::{
     Capacity, Completion, CompletionFlags, Config, Lock, Opcode, Operation, Receive, Remote,
     SendRequest, Service, Sge, Status,
 };
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use smallvec::SmallVec;
 
 use super::caller::{Caller, Large};
@@ -26,8 +25,6 @@ use crate::limits::{MAX_COMPLETIONS, MAX_MESSAGE};
 
 /// Below this, a SEND always travels whole.
 const MIN_RECEIVE: u32 = 256;
-/// How long [`Bound::wait`] polls before it sleeps: about as long as being woken takes.
-const SPIN: Duration = Duration::from_micros(50);
 
 /// What a port is bound with.
 #[derive(Clone, Copy, Debug)]
@@ -229,36 +226,12 @@ impl Bound {
 
     /// The same as [`Bound::pop`], but waits: for ever if `timeout` is `None`.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        loop {
-            let event = self.pop()?;
-            let left = || deadline.map(|it| it.saturating_duration_since(Instant::now()));
-            if event.is_some() || !self.await_event(left())? {
-                return Ok(event);
-            }
-        }
+        self.completions.wait_for(timeout, || self.pop())
     }
 
     /// Waits until [`Bound::pop`] may have something, and takes nothing. False if the time ran out.
     pub fn await_event(&self, timeout: Option<Duration>) -> Result<bool> {
-        let start = Instant::now();
-        while !self.poll()? {
-            let waited = start.elapsed();
-            if timeout.is_some_and(|timeout| waited >= timeout) {
-                return Ok(false);
-            }
-            if waited >= SPIN {
-                self.arm()?;
-                if self.completions.0.completions.len() == 0 {
-                    let left = timeout.and_then(|all| Timespec::try_from(all - waited).ok());
-                    match poll(&mut [PollFd::new(self, PollFlags::IN)], left.as_ref()) {
-                        Ok(_) | Err(rustix::io::Errno::INTR) => {}
-                        Err(error) => return Err(error.into()),
-                    }
-                }
-            }
-        }
-        Ok(true)
+        Ok(self.completions.wait_for(timeout, || Ok(self.poll()?.then_some(())))?.is_some())
     }
 
     /// Clears the descriptor, and has the next event make it readable. Events that are waiting already

@@ -8,6 +8,7 @@ use cordage_ring::Attention;
 use super::courtesy::Courtesy;
 use super::{Endpoint, Pace};
 use crate::engine::Turn;
+use crate::engine::completions::Completions;
 use cordage_link::clock;
 
 /// The empty polls that show that an application which armed a queue is not going to block after all.
@@ -129,6 +130,26 @@ impl Endpoint {
 
     /// Hands progress back to the thread, because the application is about to block.
     pub(crate) fn end_lease(&self) {
+        self.mail.iter().for_each(|mail| mail.mailbox.note_blocking());
+        self.hand_over();
+    }
+
+    /// Sleeps until a queue may have a completion. Letters wake this thread itself if they can, which
+    /// saves the progress thread's waking first.
+    pub(crate) fn sleep_on(&self, queue: &Completions, timeout: Option<Duration>) {
+        let bed = self.mail.as_ref().map(|mail| &mail.mailbox).filter(|it| it.take_bed());
+        // The loss of the daemon need not complete anything.
+        let longest = if self.outbox.is_some() { Duration::from_secs(1) } else { Duration::MAX };
+        let prepare = || if bed.is_some() { self.hand_over() } else { self.end_lease() };
+        queue.sleep(bed, timeout.map_or(longest, |timeout| timeout.min(longest)), prepare);
+        if let Some(bed) = bed {
+            bed.leave_bed();
+            self.receive(Pace::Thorough);
+            self.send_all();
+        }
+    }
+
+    fn hand_over(&self) {
         self.probation.store(PROBATION, Ordering::Relaxed);
         self.lease.end();
         self.set_attention(Attention::nap);

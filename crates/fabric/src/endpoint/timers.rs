@@ -64,8 +64,9 @@ impl Endpoint {
         // While somebody attends, the thread is awake or will be within a lease.
         if !(1..=time).contains(&schedule.planned) && !self.inbox.head.attention.is_attended() {
             schedule.planned = time;
-            drop(schedule);
-            self.door.ring();
+            if !self.watched.wake_at(Duration::from_nanos(time)) {
+                self.door.ring();
+            }
         }
     }
 

@@ -2,10 +2,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use cordage_link::EndpointId;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 
 /// What a descriptor tells of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,13 +23,27 @@ pub(super) enum Source {
 }
 
 const DAEMON: u64 = 1 << 32;
+const ALARM: u64 = u64::MAX;
 
-/// An epoll set.
-pub(super) struct Watched(OwnedFd);
+/// An epoll set, and a timer in it.
+pub(super) struct Watched(OwnedFd, OwnedFd);
 
 impl Watched {
     pub(super) fn new() -> io::Result<Self> {
-        Ok(Self(epoll::create(CreateFlags::CLOEXEC)?))
+        let alarm = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        let set = epoll::create(CreateFlags::CLOEXEC)?;
+        epoll::add(&set, &alarm, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
+        Ok(Self(set, alarm))
+    }
+
+    /// Wakes the thread at a time, in place of any given before. That is far cheaper than waking it now
+    /// to tell it.
+    pub(super) fn wake_at(&self, time: Duration) -> bool {
+        let set = |it_value| {
+            let once = Itimerspec { it_interval: Timespec::default(), it_value };
+            timerfd_settime(&self.1, TimerfdTimerFlags::ABSTIME, &once).is_ok()
+        };
+        time.try_into().is_ok_and(set)
     }
 
     pub(super) fn add(&self, fd: impl AsFd, source: Source) -> io::Result<()> {
@@ -51,6 +69,7 @@ impl Watched {
         };
         for event in events {
             each(match event.data.u64() {
+                ALARM => continue,
                 DAEMON => Source::Daemon,
                 data => EndpointId::new(data as u32).map_or(Source::Gate, Source::Lifeline),
             });

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
-use cordage_transport::{Completion, Lock, Slots, Status};
+use cordage_transport::{Completion, Guard, Lock, Slots, Status};
 
 use super::{AsyncEvent, Reporter};
 use crate::error::{Error, Result};
 use cordage_link::clock;
+use cordage_link::mailbox::Mailbox;
+use rustix::thread::futex::{self, Timespec};
 
 /// A send queue's place among those that report here, and how many of its requests had finished.
 pub(crate) type Receipt = (u32, u32);
@@ -28,6 +31,10 @@ struct Entries {
     queue: Slots<(Completion, Receipt)>,
     capacity: usize,
     armed: Armed,
+    /// Whether threads sleep until there is a completion: one in a mailbox's bed, and how many others.
+    awaited: bool,
+    bed: Option<Mailbox>,
+    sleepers: u32,
     overrun: bool,
     /// For each send queue, the count that tells it which of its requests have been reaped.
     senders: Vec<Option<Arc<AtomicU32>>>,
@@ -39,6 +46,8 @@ pub(crate) struct Completions {
     entries: Lock<Entries>,
     /// The queue's length, so that finding it empty takes no lock.
     len: AtomicU32,
+    /// Counts the times that sleepers were woken. Those that have no bed sleep on it.
+    wakes: AtomicU32,
     timestamps: bool,
     /// Whether a completion for a full queue takes the place of the oldest, and is no error.
     overwrite: bool,
@@ -55,7 +64,7 @@ impl Completions {
     ) -> Self {
         // It grows to the depth in use, which keeps a large queue's working set small.
         let entries = Lock::new(Entries { capacity: capacity as usize, ..Entries::default() });
-        Self { entries, len: 0.into(), timestamps, overwrite, channel, events }
+        Self { entries, len: 0.into(), wakes: 0.into(), timestamps, overwrite, channel, events }
     }
 
     #[inline]
@@ -86,6 +95,9 @@ impl Completions {
         }
         *entries.queue.push() = (completion, receipt);
         self.len.store(entries.queue.len() as u32, Ordering::Relaxed);
+        if entries.awaited {
+            entries = self.wake(entries);
+        }
         let urgent = solicited || completion.status != Status::Success;
         if entries.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
             entries.armed = Armed::No;
@@ -93,6 +105,43 @@ impl Completions {
             self.channel.report(|tag| tag);
         }
         true
+    }
+
+    /// Wakes the sleepers, with the lock let go meanwhile, since they want it at once.
+    #[cold]
+    fn wake<'a>(&'a self, mut entries: Guard<'a, Entries>) -> Guard<'a, Entries> {
+        let (bed, others) = (entries.bed.take(), entries.sleepers > 0);
+        entries.awaited = false;
+        self.wakes.fetch_add(1, Ordering::Relaxed);
+        drop(entries);
+        bed.inspect(|bed| _ = bed.wake());
+        if others {
+            let _ = futex::wake(&self.wakes, futex::Flags::PRIVATE, i32::MAX as u32);
+        }
+        self.entries.lock()
+    }
+
+    /// Sleeps until there may be a completion, in the bed if the caller has taken one. `prepare` runs
+    /// when none can be missed any more.
+    pub(crate) fn sleep(&self, bed: Option<&Mailbox>, timeout: Duration, prepare: impl FnOnce()) {
+        let mut entries = self.entries.lock();
+        let (wakes, ready) = (self.wakes.load(Ordering::Relaxed), entries.queue.len() > 0);
+        entries.awaited = true;
+        entries.sleepers += u32::from(bed.is_none());
+        entries.bed = bed.cloned().or(entries.bed.take());
+        drop(entries);
+        prepare();
+        let timeout = Timespec::try_from(if ready { Duration::ZERO } else { timeout }).ok();
+        match bed {
+            Some(bed) => bed.sleep(timeout.as_ref()),
+            None => _ = futex::wait(&self.wakes, futex::Flags::PRIVATE, wakes, timeout.as_ref()),
+        }
+        let mut entries = self.entries.lock();
+        entries.sleepers -= u32::from(bed.is_none());
+        if bed.is_some() {
+            entries.bed = None;
+        }
+        entries.awaited &= entries.sleepers > 0 || entries.bed.is_some();
     }
 
     #[cold]

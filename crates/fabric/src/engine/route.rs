@@ -63,7 +63,11 @@ impl Route {
     }
 
     pub(super) fn mark(&mut self) {
-        self.mark = self.peer().map_or(0, |peer| peer.sending.lock().link.progress().0);
+        self.mark = self.peer().map_or(0, |peer| {
+            let link = &mut peer.sending.lock().link;
+            link.mail().into_iter().for_each(|mail| mail.insist());
+            link.progress().0
+        });
     }
 
     pub(super) fn is_held(&mut self, endpoint: &Endpoint, awaited: u64) -> bool {
