@@ -17,6 +17,7 @@
 mod c_program;
 mod command;
 mod confine;
+mod example;
 mod fabric;
 mod guest;
 pub mod hpcc;
@@ -31,6 +32,7 @@ mod wait;
 pub use c_program::CProgram;
 pub use command::Command;
 pub use confine::{NOBODY, PRIVATE_ADDRESS};
+pub use example::{build_example, example};
 pub use fabric::{Cluster, Fabric, Setup};
 pub use guest::SoftRoce;
 pub use mode::Mode;
