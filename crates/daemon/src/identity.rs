@@ -26,6 +26,6 @@ impl Fabric {
                 may_read: reach(theirs, ours) & allow::READ != 0,
             })
         };
-        identity().unwrap_or(Reply::Gone)
+        identity().or_else(|| self.identify_proxy(asker, other)).unwrap_or(Reply::Gone)
     }
 }

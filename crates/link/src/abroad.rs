@@ -25,6 +25,8 @@ pub enum Query {
     Names { lid: u16, space: Space, number: u32 },
     /// Which host has this address? The value is its LID.
     Host(IpAddr),
+    /// Which host has a name with this [hash](Query::named)?
+    Named([u8; 16]),
 }
 
 /// One answer to a [`Query`].
@@ -46,8 +48,9 @@ impl Found {
         Self { value: holder.get(), flags: name.flags, address: name.address }
     }
 
-    pub fn of_host(lid: u16, ip: IpAddr) -> Self {
-        Self { address: octets(ip), ..Self::of(lid.into()) }
+    /// The answer to a query for a host.
+    pub fn of_host(lid: u16, query: Query) -> Self {
+        Self { address: query.subject().unwrap_or_default(), ..Self::of(lid.into()) }
     }
 }
 
@@ -64,11 +67,30 @@ impl Query {
         Self::Block { lid, block: number / BLOCK }
     }
 
+    /// The question of which host has a name, in any letter case. The hash is FNV-1a.
+    pub fn named(name: &str) -> Self {
+        let step = |hash: u128, byte: u8| {
+            (hash ^ u128::from(byte.to_ascii_lowercase())).wrapping_mul(1 << 88 | 0x13b)
+        };
+        Self::Named(
+            name.bytes().fold(0x6c62_272e_07bb_0142_62b8_2175_6295_c58d, step).to_le_bytes(),
+        )
+    }
+
+    /// What a query for a host is about.
+    fn subject(self) -> Option<[u8; 16]> {
+        match self {
+            Self::Host(ip) => Some(octets(ip)),
+            Self::Named(hash) => Some(hash),
+            Self::Block { .. } | Self::Names { .. } => None,
+        }
+    }
+
     /// The host that is asked.
     pub fn lid(self) -> Option<u16> {
         match self {
             Self::Block { lid, .. } | Self::Names { lid, .. } => Some(lid),
-            Self::Host(_) => None,
+            Self::Host(_) | Self::Named(_) => None,
         }
     }
 
@@ -77,6 +99,7 @@ impl Query {
             Self::Block { lid, block } => (lid, 0, block),
             Self::Names { lid, space, number } => (lid, space as u16, number),
             Self::Host(ip) => (0, 0, Name::of_address(Space::Port, octets(ip)).number),
+            Self::Named(hash) => (0, 1, Name::of_address(Space::Port, hash).number),
         };
         u64::from(lid) << 48 | u64::from(kind) << 32 | u64::from(number)
     }
@@ -155,10 +178,7 @@ impl Abroad {
     /// The answers that are at hand. There may be others.
     pub fn find(&self, query: Query) -> impl Iterator<Item = Found> {
         let key = query.key();
-        let fits = move |found: &Found| match query {
-            Query::Host(ip) => found.address == octets(ip),
-            _ => true,
-        };
+        let fits = move |found: &Found| query.subject().is_none_or(|it| found.address == it);
         let entries = self.set(key).iter().filter_map(Entry::read);
         entries.filter(move |(other, _)| *other == key).map(|(_, found)| found).filter(fits)
     }

@@ -20,6 +20,14 @@ pub struct Identity {
     pub incarnation: u64,
 }
 
+/// Whose an endpoint is, by its own daemon's word.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub tenant: String,
+    pub user: u32,
+    pub process: u32,
+}
+
 /// What a stream is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
@@ -44,10 +52,7 @@ pub enum Message {
     Bye,
 
     /// Comes before any other mention of an endpoint. Its end will be told.
-    Introduce {
-        id: EndpointId,
-        tenant: String,
-    },
+    Introduce(EndpointId, Owner),
     /// All its frames have been sent.
     Ended(EndpointId),
     /// After a break: what has become of these?

@@ -11,7 +11,7 @@ use cordage_link::abroad::{Found, Query};
 use cordage_link::directory::BLOCK;
 use cordage_link::names::{Name, Space, Ticket};
 use cordage_policy::config::cluster::Host as Entry;
-use cordage_trunk::message::Message;
+use cordage_trunk::message::{Message, Owner};
 
 use super::host::{Host, URGENT_PAUSE};
 use super::session::{Session, violation};
@@ -37,7 +37,7 @@ const RETRY: u64 = 1000 * MILLISECOND;
 
 /// A process on another host.
 struct Visitor {
-    tenant: String,
+    owner: Owner,
     /// Made when it is first needed.
     proxy: Option<EndpointId>,
     refused_until: u64,
@@ -60,10 +60,11 @@ pub(super) struct Asked {
     deadline: u64,
 }
 
-pub(super) fn tenant_of(fabric: &Fabric, id: EndpointId) -> Option<&str> {
+pub(super) fn owner_of(fabric: &Fabric, id: EndpointId) -> Option<Owner> {
     // The LIDs of virtual hosts and further devices mean nothing elsewhere.
     let member = fabric.members.get(&id).filter(|member| member.lid == fabric.directory.lid())?;
-    fabric.governor.tenant_of(member.seat).ok().map(|(_, tenant)| &*tenant.name)
+    let tenant = fabric.governor.tenant_of(member.seat).ok()?.1.name.clone();
+    Some(Owner { tenant, user: member.uid, process: member.pid })
 }
 
 impl Visitors {
@@ -88,10 +89,13 @@ impl Visitors {
             .get_mut(&id)
             .ok_or_else(|| violation("an endpoint that it had not introduced"))?;
         if visitor.proxy.is_none() && now >= visitor.refused_until {
-            let (tenant, lid) = (&visitor.tenant, host.lid.unwrap_or_default());
+            let (tenant, lid) = (&visitor.owner.tenant, host.lid.unwrap_or_default());
             let origin = Origin { gateway, key: key_of(lid, id), tenant, host: &host.name, lid };
             match fabric.open_proxy(now, origin) {
-                Ok(proxy) => visitor.proxy = Some(proxy),
+                Ok(proxy) => {
+                    fabric.set_process(proxy, visitor.owner.user, visitor.owner.process);
+                    visitor.proxy = Some(proxy);
+                }
                 Err(Refusal(_, why)) => {
                     if std::mem::replace(&mut visitor.refused_until, now + RETRY) == 0 {
                         log!(
@@ -132,21 +136,21 @@ impl Session {
         }
     }
 
-    pub(super) fn introduce(&mut self, id: EndpointId, tenant: &str) {
+    pub(super) fn introduce(&mut self, id: EndpointId, owner: &Owner) {
         if self.introduced.insert(id) {
-            self.trunk.say(&Message::Introduce { id, tenant: tenant.into() });
+            self.trunk.say(&Message::Introduce(id, owner.clone()));
         }
     }
 
     /// Tells of an endpoint's new tenant, and returns whether there was a need to.
     pub(super) fn reintroduce(&mut self, shared: &Shared, id: EndpointId) -> bool {
-        let tenant = shared.tenants.get(&id).filter(|_| self.introduced.remove(&id));
-        tenant.map(|tenant| self.introduce(id, tenant)).is_some()
+        let owner = shared.owners.get(&id).filter(|_| self.introduced.remove(&id));
+        owner.map(|owner| self.introduce(id, owner)).is_some()
     }
 
     pub(super) fn recall(&mut self, fabric: &Fabric, id: EndpointId) {
-        match tenant_of(fabric, id) {
-            Some(tenant) => self.introduce(id, tenant),
+        match owner_of(fabric, id) {
+            Some(owner) => self.introduce(id, &owner),
             None => self.trunk.say(&Message::Ended(id)),
         }
     }
@@ -158,7 +162,9 @@ impl Session {
                 let owner = block.checked_mul(BLOCK).and_then(|number| directory.owner(number));
                 owner.map(|id| Found::of(id.get())).into_iter().collect()
             }
-            Query::Names { space: Space::XrcDomain, .. } | Query::Host(_) => Vec::new(),
+            Query::Names { space: Space::XrcDomain, .. } | Query::Host(_) | Query::Named(_) => {
+                Vec::new()
+            }
             Query::Names { space, number, .. } => directory
                 .names
                 .find(space, number)
@@ -167,7 +173,8 @@ impl Session {
         };
         let mut present = |found: &Found| {
             let id = EndpointId::new(found.value);
-            id.and_then(|id| Some(self.introduce(id, tenant_of(fabric, id)?))).is_some()
+            let known = id.and_then(|id| Some((id, owner_of(fabric, id)?)));
+            known.map(|(id, owner)| self.introduce(id, &owner)).is_some()
         };
         let found: Vec<_> = found.into_iter().filter(|it| present(it)).take(MAX_ANSWERS).collect();
         if let Query::Names { space, number, .. } = query
@@ -287,13 +294,13 @@ impl Host {
         now: u64,
         fabric: &mut Fabric,
         id: EndpointId,
-        tenant: String,
+        owner: Owner,
     ) -> io::Result<()> {
-        if self.visitors.all.get(&id).is_some_and(|visitor| visitor.tenant != tenant) {
+        if self.visitors.all.get(&id).is_some_and(|visitor| visitor.owner != owner) {
             // Under another tenant it is another peer.
             self.end_visitor(now, fabric, id);
         }
-        if self.visitors.len() >= MAX_VISITORS || tenant.len() > 64 {
+        if self.visitors.len() >= MAX_VISITORS || owner.tenant.len() > 64 {
             return Err(violation("too many endpoints, or too long a name"));
         }
         if self.visitors.is_empty() {
@@ -301,7 +308,7 @@ impl Host {
             self.due = now;
         }
         self.visitors.all.entry(id).or_insert(Visitor {
-            tenant,
+            owner,
             proxy: None,
             refused_until: 0,
             ended: None,

@@ -20,10 +20,10 @@ use cordage_link::calls::Backlog;
 use cordage_link::names::Name;
 use cordage_link::status::Snapshot;
 use cordage_policy::Seat;
-use cordage_policy::config::cluster::Cluster;
+use cordage_policy::config::cluster::{Cluster, Host as Entry};
 use cordage_ring::Bytes;
 use cordage_transport::frame::Header;
-use cordage_trunk::message::{Identity, Message};
+use cordage_trunk::message::{Identity, Message, Owner};
 use cordage_trunk::{Carrier, Tcp, Wire};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -50,8 +50,8 @@ struct Shared {
     last_serial: u32,
     /// How long a trunk may be silent.
     timeout: u64,
-    /// The tenants of the local endpoints that have sent to other hosts.
-    tenants: BTreeMap<EndpointId, String>,
+    /// The owners of the local endpoints that have sent to other hosts.
+    owners: BTreeMap<EndpointId, Owner>,
 }
 
 impl Shared {
@@ -108,9 +108,9 @@ impl Trunks {
         epoll::add(&poller, &membership, EventData::new_u64(NEWS), edge)?;
         let own =
             Identity { name: cluster.name.clone(), lid: membership.lid(), incarnation: random() };
-        let (timeout, tenants) = (cluster.timeout_ms * MILLISECOND, BTreeMap::new());
+        let (timeout, owners) = (cluster.timeout_ms * MILLISECOND, BTreeMap::new());
         Ok(Self {
-            shared: Shared { index: 0, own, carrier, poller, last_serial: 0, timeout, tenants },
+            shared: Shared { index: 0, own, carrier, poller, last_serial: 0, timeout, owners },
             hosts: BTreeMap::new(),
             active: Vec::new(),
             due: 0,
@@ -194,8 +194,8 @@ impl Trunks {
     }
 
     fn introduce(&mut self, fabric: &Fabric, id: EndpointId) {
-        if let Some(tenant) = directory::tenant_of(fabric, id) {
-            self.shared.tenants.insert(id, tenant.into());
+        if let Some(owner) = directory::owner_of(fabric, id) {
+            self.shared.owners.insert(id, owner);
         }
     }
 }
@@ -256,9 +256,19 @@ impl Gateway for Trunks {
     }
 
     fn look_up(&mut self, now: u64, fabric: &mut Fabric, asker: EndpointId, query: Query) -> bool {
-        if let Query::Host(ip) = query {
-            let owner = self.hosts.values().find(|host| host.entry.ips().any(|it| it == ip));
-            let Some(found) = owner.map(|host| Found::of_host(host.lid, ip)) else { return false };
+        if query.lid().is_none() {
+            let fits = |entry: &&Entry| match query {
+                // Daemons may share a machine, and then its address names neither.
+                Query::Host(ip) => {
+                    [*entry, &self.membership.own].map(|it| it.ips().any(|it| it == ip))
+                        == [true, false]
+                }
+                _ => Query::named(&entry.name) == query,
+            };
+            let mut entries =
+                self.hosts.values().map(|host| &host.entry).chain([&self.membership.own]);
+            let Some(lid) = entries.find(fits).and_then(|entry| entry.lid) else { return false };
+            let found = Found::of_host(lid, query);
             fabric.directory.abroad.remember(query, &[found]);
             fabric.answer_look_up(asker, Some(vec![found]));
             return true;
@@ -277,7 +287,7 @@ impl Gateway for Trunks {
     }
 
     fn endpoint_ended(&mut self, now: u64, _: &Fabric, id: EndpointId) {
-        self.shared.tenants.remove(&id);
+        self.shared.owners.remove(&id);
         self.tell_hosts(|host, _| {
             host.session.as_mut().is_some_and(|it| it.endpoint_ended(now, id))
         });

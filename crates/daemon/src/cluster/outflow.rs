@@ -116,7 +116,7 @@ impl Outflows {
 impl Session {
     #[cold]
     fn open_outflow(&mut self, shared: &Shared, ends: Ends) -> Option<()> {
-        self.introduce(ends.0, shared.tenants.get(&ends.0)?);
+        self.introduce(ends.0, shared.owners.get(&ends.0)?);
         let flow = Outflow {
             in_flight: 0,
             heat: 0,

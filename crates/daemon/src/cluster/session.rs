@@ -217,7 +217,7 @@ impl Host {
             Message::Recall(ids) => ids.into_iter().for_each(|id| session.recall(fabric, id)),
             Message::Read(query) => session.serve_read(fabric, shared, query),
             Message::Data(query, found) => self.take_data(now, fabric, shared, query, found)?,
-            Message::Introduce { id, tenant } => self.note_visitor(now, fabric, id, tenant)?,
+            Message::Introduce(id, owner) => self.note_visitor(now, fabric, id, owner)?,
             Message::Ended(id) => self.note_end(now, fabric, id),
             Message::Bye => {
                 self.break_off(now, fabric, "its daemon has stopped");

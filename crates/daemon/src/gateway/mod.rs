@@ -17,6 +17,7 @@ use cordage_link::abroad::{Found, PROXIES, Query};
 use cordage_link::calls::{Backlog, Reply};
 use cordage_link::names::Name;
 use cordage_link::status::Snapshot;
+use cordage_policy::tables::allow;
 use cordage_policy::{Crossing, Identity, Passage, Seat};
 use cordage_ring::Bytes;
 use cordage_transport::frame::Header;
@@ -108,6 +109,8 @@ struct Proxy {
     key: u64,
     seat: Seat,
     host: Box<str>,
+    /// The user and the process that it stands for, if it is a process.
+    process: Option<(u32, u32)>,
 }
 
 /// What policy needs to know of one direction between an endpoint and a proxy.
@@ -173,9 +176,22 @@ impl Fabric {
         let seat = self.governor.admit(now, &identity, id.get(), origin.lid);
         let seat = seat.inspect_err(|_| self.directory.abroad.close(id))?;
         let Origin { gateway, key, host, .. } = origin;
-        gateways.proxies.insert(id, Proxy { gateway, key, seat, host: host.into() });
+        gateways.proxies.insert(id, Proxy { gateway, key, seat, host: host.into(), process: None });
         self.has_newcomer = true;
         Ok(id)
+    }
+
+    pub(crate) fn set_process(&mut self, id: EndpointId, user: u32, process: u32) {
+        self.gateways.proxies.entry(id).and_modify(|proxy| proxy.process = Some((user, process)));
+    }
+
+    /// Who a proxy is, if policy lets anything pass between it and the asker.
+    pub(crate) fn identify_proxy(&self, asker: EndpointId, id: EndpointId) -> Option<Reply> {
+        let (proxy, passage) = (self.gateways.proxies.get(&id)?, self.terms(asker, id)?.passage);
+        let (user, process) = proxy.process.filter(|_| passage.forth | passage.back != 0)?;
+        let tenant = self.governor.tenant_of(proxy.seat).ok()?.1.name.clone();
+        let (is_reachable, may_read) = (passage.forth != 0, passage.back & allow::READ != 0);
+        Some(Reply::Identity { user, process, tenant, is_reachable, may_read })
     }
 
     /// Ends a proxy. To those who have met it, that is the end of a process.

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! timing warm|cold|mesh cordage|tcp COUNT    microseconds for one, or for the mesh milliseconds for all
+//! timing first cordage|tcp PORT              microseconds to a reply from `server` on $TIMING_HOST
 //! timing idle COUNT                          nanoseconds for one, and the KiB that all of them take
 //! ```
 
@@ -39,6 +40,7 @@ fn run<N: Network>(task: &str, count: usize) -> Result<()> {
         "warm" => warm::<N>(count)?.as_secs_f64() * 1e6,
         "cold" => cold::<N>(count)?.as_secs_f64() * 1e6,
         "mesh" => mesh::<N>(count)?.as_secs_f64() * 1e3,
+        "first" => first::<N>(count.try_into()?)?.as_secs_f64() * 1e6,
         "server" => return server::<N>(count),
         "member" => return member::<N>(count),
         _ => return Err(format!("there is no measurement called {task:?}").into()),
@@ -132,6 +134,17 @@ fn cold<N: Network>(count: usize) -> Result<Duration> {
         times.push(start.elapsed());
     }
     Ok(median(times))
+}
+
+/// This process's first connection, to a server that somebody else has started.
+fn first<N: Network>(port: u16) -> Result<Duration> {
+    let mut network = N::open()?;
+    std::thread::sleep(SETTLE);
+    let start = Instant::now();
+    let mut connection = network.connect(port)?;
+    network.ask(&mut connection)?;
+    network.hear(&mut connection)?;
+    Ok(start.elapsed())
 }
 
 /// The clock runs from when every process has a port until every process has heard from every other.

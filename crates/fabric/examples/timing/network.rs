@@ -32,8 +32,13 @@ fn check(bytes: [u8; 8]) -> Result<()> {
     if bytes == MESSAGE { Ok(()) } else { Err("the message has changed".into()) }
 }
 
-#[derive(Default)]
+/// The address of the server's host, or nothing for this one.
+fn host() -> String {
+    std::env::var("TIMING_HOST").unwrap_or_default()
+}
+
 pub struct Tcp {
+    host: Ipv4Addr,
     listener: Option<TcpListener>,
     accepted: Vec<TcpStream>,
 }
@@ -43,18 +48,19 @@ impl Network for Tcp {
     type Connection = TcpStream;
 
     fn open() -> Result<Self> {
-        Ok(Self::default())
+        let host = if host().is_empty() { Ipv4Addr::LOCALHOST } else { host().parse()? };
+        Ok(Self { host, listener: None, accepted: Vec::new() })
     }
 
     fn listen(&mut self) -> Result<u16> {
-        let listener = self.listener.insert(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+        let listener = self.listener.insert(TcpListener::bind((self.host, 0))?);
         // No connection is to be dropped for want of room.
         rustix::net::listen(&*listener, 4096)?;
         Ok(listener.local_addr()?.port())
     }
 
     fn connect(&mut self, port: u16) -> Result<TcpStream> {
-        Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, port))?)
+        Ok(TcpStream::connect((self.host, port))?)
     }
 
     fn ask(&mut self, connection: &mut TcpStream) -> Result<()> {
@@ -94,6 +100,7 @@ fn reset(connection: TcpStream) {
 }
 
 pub struct Cordage {
+    host: String,
     domain: ProtectionDomain,
     channel: CompletionChannel,
     completions: CompletionQueue,
@@ -132,7 +139,7 @@ impl Network for Cordage {
         options.channel = Some(&channel);
         let completions = device.completion_queue(&options)?;
         let memory = domain.register(2 * RECEIVE, Access::LOCAL_WRITE)?;
-        Ok(Self { domain, channel, completions, memory, bound: None })
+        Ok(Self { host: host(), domain, channel, completions, memory, bound: None })
     }
 
     fn listen(&mut self) -> Result<u16> {
@@ -145,7 +152,11 @@ impl Network for Cordage {
 
     #[inline]
     fn connect(&mut self, port: u16) -> Result<QueuePair> {
-        Ok(self.domain.connect("", port, &QueuePairOptions::new(Service::Rc, &self.completions))?)
+        Ok(self.domain.connect(
+            &self.host,
+            port,
+            &QueuePairOptions::new(Service::Rc, &self.completions),
+        )?)
     }
 
     fn ask(&mut self, pair: &mut QueuePair) -> Result<()> {

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering;
 use cordage_link::EndpointId;
 use cordage_link::calls::{Reply, Request};
 
-use super::remote;
 use crate::api::{Device, ProtectionDomain, QueuePair, handle};
 use crate::endpoint::{Endpoint, Peer};
 use crate::engine::Pair;
@@ -65,11 +64,8 @@ impl Endpoint {
         )
     }
 
-    /// Who has sent a frame from this LID and queue pair.
-    pub(crate) fn identify(&self, from: EndpointId, (lid, qp): (u16, u32)) -> Arc<Identity> {
-        if !self.fabric.directory.is_local(lid) {
-            return Arc::new(remote::identity(self, from, (lid, qp)));
-        }
+    /// Who has sent a frame from this LID.
+    pub(crate) fn identify(&self, from: EndpointId, lid: u16) -> Arc<Identity> {
         let peer = self.known_peer(from);
         if self.fabric.is_managed() {
             let known = peer.and_then(|peer| self.acquaintance(&peer, |_| true));

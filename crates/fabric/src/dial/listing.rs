@@ -9,11 +9,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use cordage_link::EndpointId;
-use cordage_link::names::{Holding, Name, Space, Ticket, Unclaimed};
+use cordage_link::names::{Name, Space, Ticket, Unclaimed};
 use cordage_link::ports::place_of;
 use cordage_transport::{Access, Config};
 
-use super::remote;
 use crate::api::Device;
 use crate::endpoint::Endpoint;
 use crate::engine::completions::Completions;
@@ -160,10 +159,14 @@ impl Endpoint {
             Ok(self.port.lid)
         } else if let Some(lid) = virtual_host().or_else(|| name.parse().ok()) {
             Ok(lid)
-        } else if name.parse().is_ok_and(|ip| crate::connection::is_local(SocketAddr::new(ip, 0))) {
-            Ok(self.port.lid)
+        } else if let Ok(ip) = name.parse() {
+            // An address that is known to be another host's needs no system call to show that it is not ours.
+            let own =
+                || crate::connection::is_local(SocketAddr::new(ip, 0)).then_some(self.port.lid);
+            let lid = self.known_host_at(ip).or_else(own).or_else(|| self.host_at(ip));
+            lid.ok_or_else(|| unreachable(name))
         } else {
-            remote::host(self, name)
+            self.host_named(name).ok_or_else(|| unreachable(name))
         }
     }
 
@@ -200,8 +203,11 @@ impl Endpoint {
                     return Ok(callee(&held.name, may_read));
                 }
             }
-        } else if let Some(held) = remote::holdings(self, lid, Space::Dial, number)?.first() {
-            return Ok(callee(&held.name, true));
+        } else if let Some((holder, name)) =
+            (self.find_at(lid, (Space::Dial, number), |_| true)).map_err(|_| unreachable(host))?
+            && let Some(may_read) = self.approach(holder)?
+        {
+            return Ok(callee(&name, may_read));
         }
         let why = format!("nobody has bound port {port} on {}", describe(host));
         Err(Error::Address(libc::ECONNREFUSED, why))
@@ -210,33 +216,45 @@ impl Endpoint {
     pub(super) fn find_region(&self, host: &str, name: &str) -> Result<(Callee, Extent)> {
         let lid = self.host(host)?;
         let (directory, number) = (&self.fabric.directory, name_number(lid, name)?);
-        let local = directory.is_local(lid);
-        let all = match local {
-            true => directory.names.find(Space::Region, number).collect(),
-            false => remote::holdings(self, lid, Space::Region, number)?,
+        let choose = |all: &[Part]| {
+            let firsts = all.iter().filter(|(_, first)| first.flags & PART == 0);
+            let mut whole = firsts.filter_map(|first| Some((first, extent(all, first, name)?)));
+            whole.find_map(|((holder, first), extent)| {
+                let (stamp, qp, _) = unpack(first);
+                let callee = Callee { lid, qp, stamp: Stamp(stamp), largest_send: None };
+                Some(self.approach(*holder).transpose()?.map(|_| (callee, extent)))
+            })
         };
-        for first in all.iter().filter(|held| held.name.flags & PART == 0) {
-            if let Some(extent) = extent(&all, first, name)
-                && (!local || self.approach(first.holder)?.is_some())
-            {
-                let (stamp, qp, _) = unpack(&first.name);
-                return Ok((Callee { lid, qp, stamp: Stamp(stamp), largest_send: None }, extent));
-            }
-        }
-        let why = format!("nobody has published {name:?} on {}", describe(host));
-        Err(Error::Address(libc::ENOENT, why))
+        let chosen = if directory.is_local(lid) {
+            let held = directory.names.find(Space::Region, number);
+            choose(&held.map(|held| (held.holder, held.name)).collect::<Vec<_>>())
+        } else {
+            self.choose_at(lid, (Space::Region, number), choose).map_err(|_| unreachable(host))?
+        };
+        chosen.unwrap_or_else(|| {
+            let why = format!("nobody has published {name:?} on {}", describe(host));
+            Err(Error::Address(libc::ENOENT, why))
+        })
     }
 }
 
+/// One of the names of a listing, and its holder.
+type Part = (EndpointId, Name);
+
+fn unreachable(host: &str) -> Error {
+    let why = format!("the fabric has no host {host:?}, or its trunk is down");
+    Error::Address(libc::EHOSTUNREACH, why)
+}
+
 /// The region whose listing starts with `first`, if that is complete and has this name.
-fn extent(all: &[Holding], first: &Holding, name: &str) -> Option<Extent> {
+fn extent(all: &[Part], (holder, first): &Part, name: &str) -> Option<Extent> {
     let part = |place: u16| {
-        let wanted = (first.holder, first.name.flags | place);
-        all.iter().find(|held| (held.holder, held.name.flags) == wanted).map(|held| &held.name)
+        let wanted = (*holder, first.flags | place);
+        all.iter().find(|(holder, part)| (*holder, part.flags) == wanted).map(|(_, part)| part)
     };
     let (len, access, name_len) = unpack(part(1)?);
     let spelt = |(place, piece)| part(place).is_some_and(|held| held.address == piece);
-    let (key, access) = (unpack(&first.name).2, Access::from_bits_truncate(access));
+    let (key, access) = (unpack(first).2, Access::from_bits_truncate(access));
     (name_len as usize == name.len() && (2..).zip(pieces(name)).all(spelt)).then_some(Extent {
         key,
         len,

@@ -33,7 +33,6 @@ mod caller;
 mod connect;
 mod listing;
 mod publish;
-pub(crate) mod remote;
 
 pub use self::bound::{BindOptions, Bound, Event};
 pub use self::caller::{Caller, Identity, Large};

@@ -20,27 +20,51 @@ impl Endpoint {
         match self.fabric.directory.is_local(lid) {
             true => self.fabric.directory.owner(number),
             false if !(1..MULTICAST_QP).contains(&number) || lid >= 0x8000 => None,
-            false => {
-                self.look_up(Query::number(lid, number), |it| EndpointId::new(it.value)).ok()?
-            }
+            false => self
+                .look_up(Query::number(lid, number), |all| EndpointId::new(all.first()?.value))
+                .ok()?,
         }
     }
 
     /// The LID of the other host that has this address.
     pub(crate) fn host_at(&self, ip: IpAddr) -> Option<u16> {
-        self.look_up(Query::Host(ip.to_canonical()), |found| Some(found.value as u16)).ok()?
+        self.look_up(Query::Host(ip.to_canonical()), |all| Some(all.first()?.value as u16)).ok()?
+    }
+
+    /// The same, if it has been asked for before.
+    pub(crate) fn known_host_at(&self, ip: IpAddr) -> Option<u16> {
+        let abroad = self.fabric.is_managed().then_some(&self.fabric.directory.abroad)?;
+        abroad.find(Query::Host(ip.to_canonical())).next().map(|found| found.value as u16)
+    }
+
+    /// The LID of the real host with this name, which may be this one.
+    pub(crate) fn host_named(&self, name: &str) -> Option<u16> {
+        self.look_up(Query::named(name), |all| Some(all.first()?.value as u16)).ok()?
     }
 
     /// A name of another host's that `pick` accepts, and the proxy of its holder.
     pub(crate) fn find_at(
         &self,
         lid: u16,
-        (space, number): (Space, u32),
+        name: (Space, u32),
         pick: impl Fn(&Name) -> bool,
     ) -> Result<Option<(EndpointId, Name)>, Unreachable> {
-        self.look_up(Query::Names { lid, space, number }, |Found { value, flags, address }| {
-            let name = Name { space, number, flags, address };
-            EndpointId::new(value).zip(pick(&name).then_some(name))
+        self.choose_at(lid, name, |all| all.iter().find(|(_, name)| pick(name)).copied())
+    }
+
+    /// What `choose` makes of another host's names of one space and number. It is first shown those that
+    /// are at hand, which need not be all.
+    pub(crate) fn choose_at<T>(
+        &self,
+        lid: u16,
+        (space, number): (Space, u32),
+        choose: impl Fn(&[(EndpointId, Name)]) -> Option<T>,
+    ) -> Result<Option<T>, Unreachable> {
+        let held = |&Found { value, flags, address }: &Found| {
+            Some((EndpointId::new(value)?, Name { space, number, flags, address }))
+        };
+        self.look_up(Query::Names { lid, space, number }, |all| {
+            choose(&all.iter().filter_map(held).collect::<Vec<_>>())
         })
     }
 
@@ -49,17 +73,17 @@ impl Endpoint {
     fn look_up<T>(
         &self,
         query: Query,
-        pick: impl Fn(Found) -> Option<T>,
+        choose: impl Fn(&[Found]) -> Option<T>,
     ) -> Result<Option<T>, Unreachable> {
         let directory = &self.fabric.directory;
         // A virtual host's LID means nothing elsewhere.
         let daemon = self.fabric.daemon().filter(|_| self.port.lid == directory.lid());
         let daemon = daemon.ok_or(Unreachable)?;
-        if let Some(answer) = directory.abroad.find(query).find_map(&pick) {
+        if let Some(answer) = choose(&directory.abroad.find(query).collect::<Vec<_>>()) {
             return Ok(Some(answer));
         }
         match daemon.call(&Request::LookUp(query)) {
-            Ok((Reply::Found(answers), _)) => Ok(answers.into_iter().find_map(pick)),
+            Ok((Reply::Found(answers), _)) => Ok(choose(&answers)),
             _ => Err(Unreachable),
         }
     }

@@ -22,7 +22,7 @@ use cordage_transport::{
 use super::completions::{Completions, NO_RECEIPT};
 use super::shared_receives::SharedReceives;
 use super::{AsyncEvent, Pair, Queues, Reporter, Turn};
-use crate::dial::{Identity, remote};
+use crate::dial::Identity;
 use crate::endpoint::Endpoint;
 use crate::error::Result;
 
@@ -62,7 +62,7 @@ pub(crate) struct Callee {
 
 /// What a queue pair has for being one end of such a connection.
 pub(crate) enum Dial {
-    Calling { port: u32, answered: AtomicBool },
+    Calling { answered: AtomicBool },
     Answering(Answering),
 }
 
@@ -178,7 +178,7 @@ impl Pair {
             token: to.stamp.token(endpoint.dials.next_serial()),
             largest_send: to.largest_send.unwrap_or(u32::MAX),
         };
-        let dial = Dial::Calling { port: to.qp, answered: false.into() };
+        let dial = Dial::Calling { answered: false.into() };
         let pair = Self::new(config, queues, events, (endpoint.inbox.clone(), index));
         let pair = pair.dialled(terms, dial).install(endpoint);
         pair.start(endpoint, (to.lid, to.qp), to.stamp, to.largest_send.is_some());
@@ -358,7 +358,7 @@ impl Listener {
         let dial = Dial::Answering(Answering {
             listener: self.clone(),
             caller,
-            identity: self.queues.as_ref().map(|_| endpoint.identify(from, caller)),
+            identity: self.queues.as_ref().map(|_| endpoint.identify(from, caller.0)),
             spoke: false.into(),
             holding: 0.into(),
             offer: Lock::default(),
@@ -419,7 +419,7 @@ impl Endpoint {
         if header.detail == HANG_UP {
             match (listener, pair) {
                 (Some(listener), _) => listener.forget(self, from, header),
-                (None, Some(pair)) => self.take_hang_up(&pair, header),
+                (None, Some(pair)) => self.take_hang_up(&pair),
                 (None, None) => {}
             }
             return None;
@@ -435,7 +435,7 @@ impl Endpoint {
             }
             return None;
         };
-        if let Some(Dial::Calling { answered, .. }) = pair.dial.as_deref()
+        if let Some(Dial::Calling { answered }) = pair.dial.as_deref()
             && !answered.swap(true, Ordering::Relaxed)
         {
             pair.machine.redirect(&Turn::new(self, &pair), header.source_qp);
@@ -447,11 +447,8 @@ impl Endpoint {
         Some(pair)
     }
 
-    fn take_hang_up(&self, pair: &Pair, header: &Header) {
-        if let Some(Dial::Calling { port, .. }) = pair.dial.as_deref() {
-            if *port == header.source_qp && !self.fabric.directory.is_local(header.source_lid) {
-                remote::forget(self, header.source_lid, *port);
-            }
+    fn take_hang_up(&self, pair: &Pair) {
+        if let Some(Dial::Calling { .. }) = pair.dial.as_deref() {
             pair.force(self, State::Error);
         }
     }

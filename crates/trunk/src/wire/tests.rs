@@ -69,7 +69,7 @@ fn carry(
     let mut sent = Vec::new();
     for index in 0..8 {
         let body = vec![index; DEDICATED_PAYLOAD >> random.random_range(0..16)];
-        wire.say(&Message::Introduce { id, tenant: "blue".into() });
+        wire.say(&Message::Recall(vec![id; 3]));
         wire.push(Kind::Frame, (id, id), &body[..1], body[1..].into());
         sent.push(body);
     }
