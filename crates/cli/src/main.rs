@@ -2,6 +2,7 @@
 
 mod block;
 mod capture;
+mod cluster;
 mod daemon;
 mod doctor;
 mod fault;
@@ -46,6 +47,8 @@ enum Command {
     Daemon(daemon::Options),
     /// Check, show or reload the policy, and suspend or cut off tenants
     Policy(policy::Options),
+    /// Make the certificates and configs that join hosts into one fabric
+    Cluster(cluster::Options),
     /// Keep and serve replicated, striped and cached disks
     Block(block::Options),
 }
@@ -83,6 +86,7 @@ fn main() -> ExitCode {
         Command::Doctor(options) => (doctor::doctor(options), 1),
         Command::Daemon(options) => (daemon::daemon(options), 1),
         Command::Block(options) => (block::block(options), 1),
+        Command::Cluster(options) => (cluster::cluster(options), 1),
         Command::Policy(options) => (policy::policy(options), 1),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -1,13 +1,15 @@
 //! Hosts in network namespaces, each with its own daemon, fabric directory and `/dev/shm`.
 
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::Value;
 
 use super::Fabric;
 use crate::confine::{Confinement, NOBODY, Namespaces};
-use crate::{Command, Mode, is_root, skip, wait_until};
+use crate::{Command, Mode, Process, have_program, is_root, skip, wait_until};
 
 /// What a container runtime gives, and plenty for programs whose rings are the daemon's.
 const SHM_BYTES: u64 = 64 << 20;
@@ -18,7 +20,7 @@ const SHM_BYTES: u64 = 64 << 20;
 /// veth pair, and more are joined by a bridge.
 pub struct Cluster {
     hosts: Vec<Fabric>,
-    _switch: Option<Namespaces>,
+    switch: Option<Namespaces>,
 }
 
 impl Deref for Cluster {
@@ -65,7 +67,7 @@ impl Cluster {
                 true,
             )
         };
-        Some(Self { hosts: spaces.into_iter().enumerate().map(host).collect(), _switch: switch })
+        Some(Self { hosts: spaces.into_iter().enumerate().map(host).collect(), switch })
     }
 
     /// Starts hosts whose daemons have this policy, and waits for their plain trunks.
@@ -93,6 +95,22 @@ impl Cluster {
         self.wait_for_trunks();
     }
 
+    /// The same without a policy, and with the certificates and configs that `cordage cluster` makes.
+    #[track_caller]
+    pub fn start_daemons_with_tls(&self) {
+        for index in 0..self.len() {
+            let action = if index == 0 { "init" } else { "add" };
+            let words = format!("cluster {action} h{} {}", index + 1, address(index));
+            self[0].cordage().words(&words).succeed();
+        }
+        for (index, host) in self.iter().enumerate() {
+            let folder = self[0].scratch().join(format!("cordage-cluster/h{}/.", index + 1));
+            Command::host("cp").arg("-r").args([&folder, host.scratch()]).succeed();
+            host.start_daemon();
+        }
+        self.wait_for_trunks();
+    }
+
     /// A host's config: every host with plain trunks, and then `rest`, which starts inside `[cluster]`.
     pub fn config(&self, index: usize, rest: &str) -> String {
         let host = |at| format!("[host.h{0}]\nlid = {0}\naddress = '{1}'\n", at + 1, address(at));
@@ -111,6 +129,55 @@ impl Cluster {
     #[track_caller]
     pub fn wait_for_trunks(&self) {
         self.iter().for_each(|host| host.wait_for_trunks(self.len() - 1));
+    }
+
+    /// Delays a host's link in both directions, by `MS` or `MS+JITTER`, until the process is dropped.
+    /// It needs a bridge, and is for a host whose link is not in use yet.
+    #[track_caller]
+    pub fn delay(&self, index: usize, milliseconds: &str) -> Option<Process> {
+        if !(have_program("vde_switch") && have_program("wirefilter")) {
+            skip("the test needs vde-switch and vde-wirefilter");
+            return None;
+        }
+        let switch = self.switch.as_ref().expect("the hosts are on a bridge");
+        switch.ip(&format!(
+            "tuntap add a{index} mode tap\ntuntap add b{index} mode tap\nlink add slow{index} up type bridge\n\
+             link set p{index} master slow{index}\nlink set a{index} master slow{index} up\n\
+             link set b{index} master switch up"
+        ));
+        let script = r#"sleep infinity | vde_switch --hub --tap "a$1" --sock "$0" &
+            until [ -S "$0/ctl" ]; do sleep 0.01; done
+            sleep infinity | wirefilter -v "$0:tap://b$1" -d "$2""#;
+        let (id, socket) = (switch.id().to_string(), self[index].scratch().join("vde"));
+        let shell = Command::host("nsenter").args(["--net", "--target", &id, "sh", "-c", script]);
+        Some(
+            shell
+                .arg(socket)
+                .arg(index.to_string())
+                .arg(milliseconds)
+                .timeout(Duration::from_secs(3600))
+                .spawn(),
+        )
+    }
+
+    /// A program for root that stands in for `ssh ADDRESS COMMAND`. It runs the command under `cordage run`
+    /// on that host, which has a host name of its own, in the first host's scratch directory.
+    #[track_caller]
+    pub fn remote_shell(&self) -> PathBuf {
+        let case = |(index, host): (usize, &Fabric)| {
+            let keeper = host.confinement.namespaces.as_ref().map_or(0, |it| it.id());
+            format!("{}) keeper={keeper} name=h{};;\n", address(index), index + 1)
+        };
+        let (cases, home) =
+            (self.iter().enumerate().map(case).collect::<String>(), self[0].scratch());
+        let script = format!(
+            "#!/bin/sh\ncase $1 in\n{cases}esac\nshift\n\
+             exec nsenter --net --mount --target $keeper unshare --uts env -i PATH=\"$PATH\" HOME=\"$HOME\" \
+             CORDAGE_FABRIC=\"$CORDAGE_FABRIC\" cordage run -- sh -c \"hostname $name; cd {home:?}; $*\"\n"
+        );
+        let draft = home.join("remote-shell");
+        std::fs::write(&draft, script).expect("write the script");
+        self[0].stage(draft)
     }
 
     /// Puts these nftables rules in force on what arrives at a host, in place of earlier ones.
@@ -139,6 +206,12 @@ impl Namespaces {
 }
 
 impl Fabric {
+    /// Its directory, as root reaches it from another host.
+    pub fn directory_from_outside(&self) -> PathBuf {
+        let namespaces = self.confinement.namespaces.as_ref();
+        namespaces.map_or(self.directory.clone(), |it| it.reach(&self.directory))
+    }
+
     /// The other hosts in `cordage status --json`.
     #[track_caller]
     pub fn hosts(&self) -> Vec<Value> {

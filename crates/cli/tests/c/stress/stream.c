@@ -7,7 +7,10 @@
 enum { OUTGOING, INCOMING, TARGET, COUNTER };
 
 #define RECEIVE (1ul << 63)
-#define OPTIONS_OF_STREAM OPTIONS(.timeout = 8, .retry_cnt = 2, .min_rnr_timer = 8)
+#define OPTIONS_OF_STREAM \
+    OPTIONS(.timeout = stream_timeout, .retry_cnt = stream_retries, .min_rnr_timer = 8)
+
+uint8_t stream_timeout = 8, stream_retries = 2;
 
 /* Each round of four shares a length and a target, so that its READ fetches what it wrote. */
 static const enum ibv_wr_opcode opcodes[] = {IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ,

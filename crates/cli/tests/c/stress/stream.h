@@ -18,9 +18,11 @@ struct stream {
     enum ibv_wc_status status;
 };
 
+/* By default its retries run out within a fraction of a second. */
+extern uint8_t stream_timeout, stream_retries;
+
 struct stream open_stream(void);
 struct stream_address stream_address(const struct stream *stream);
-/* Its retries run out within a fraction of a second. */
 void connect_stream(struct stream *stream, struct stream_address peer);
 /* Handles the completions that are there, and posts until `limit` requests have been posted. */
 void pump(struct stream *stream, uint64_t limit);

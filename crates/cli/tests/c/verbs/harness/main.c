@@ -44,6 +44,9 @@ void add_case(const char *file, const char *name, void (*body)(void), int flags)
 
 static void run_side(const struct test_case *test, const struct path *path) {
     fail_after(60);
+    /* The fabric of another host of the same cluster. */
+    if (is_target && getenv("TARGET_FABRIC"))
+        OK(setenv("CORDAGE_FABRIC", getenv("TARGET_FABRIC"), 1));
     if (!(test->flags & UNOPENED))
         open_device();
     polls_while_waiting = is_target && path->polling;
