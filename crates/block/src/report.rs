@@ -82,6 +82,19 @@ pub struct StoreStatus {
     pub copied_bytes: u64,
 }
 
+impl StoreStatus {
+    pub(crate) fn new(name: &str, state: StoreState) -> Self {
+        Self {
+            name: name.into(),
+            state,
+            reason: None,
+            replaces: None,
+            progress: None,
+            copied_bytes: 0,
+        }
+    }
+}
+
 /// How one of a volume's stores is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -94,6 +107,8 @@ pub enum StoreState {
     Stale,
     /// It cannot be reached.
     Away,
+    /// It has been replaced, and is about to go.
+    Leaving,
 }
 
 /// How far long work has come.

@@ -196,7 +196,10 @@ impl Admin {
                 LOOK * absences < 3 * STORE_TIMEOUT,
                 "a store is away; a server goes on with the copy when it returns"
             );
-            Ok((store.state == StoreState::Current && store.replaces.is_none()).then_some(status))
+            let is_done = store.state == StoreState::Current
+                && store.replaces.is_none()
+                && status.stores.iter().all(|store| store.state != StoreState::Leaving);
+            Ok(is_done.then_some(status))
         })
     }
 
@@ -270,8 +273,8 @@ fn describe(findings: &Findings, record: &Record) -> Status {
             () if served => StoreState::Copying,
             () => StoreState::Stale,
         };
-        let (name, replaces) = (member.store.clone(), member.replaces.clone());
-        stores.push(StoreStatus { name, state, reason, replaces, progress: None, copied_bytes: 0 });
+        let replaces = member.replaces.clone();
+        stores.push(StoreStatus { reason, replaces, ..StoreStatus::new(&member.store, state) });
     }
     Status { served, ..Status::new(record, state, stores) }
 }

@@ -148,11 +148,11 @@ impl Volume {
         self.shut_gate();
         peer.standing.set(Standing::Away);
         let (volume, store, link) = (self.clone(), peer.store.clone(), peer.link.take());
-        self.leaving.set(self.leaving.get() + 1);
+        self.leaving.borrow_mut().push(store.clone());
         self.world.tasks.spawn(async move {
             let deleted = volume.delete_from(link.as_ref()).await;
             link.inspect(|link| link.hang_up("it has been replaced"));
-            volume.leaving.set(volume.leaving.get() - 1);
+            volume.leaving.borrow_mut().retain(|other| *other != store);
             let remark = if deleted.is_some() { "" } else { ", and keeps its stale replica" };
             volume.world.log(format!("store {store} has been replaced{remark}"));
         });

@@ -125,8 +125,8 @@ pub(crate) struct Volume {
     /// What the record should say of the cache.
     cache: Cell<Option<u64>>,
     peers: RefCell<Vec<Rc<Peer>>>,
-    /// How many replaced members are still being seen off.
-    leaving: Cell<u32>,
+    /// The replaced members that are still being seen off.
+    leaving: RefCell<Vec<String>>,
     /// The last epoch that has been given to a record or a flush.
     epoch: Cell<Epoch>,
     /// The last flush that all current members have done.
@@ -257,12 +257,15 @@ impl Volume {
                 copied_bytes: peer.copied.get(),
             }
         };
-        let stores: Vec<_> = self.peers.borrow().iter().map(store).collect();
+        let mut stores: Vec<_> = self.peers.borrow().iter().map(store).collect();
+        stores.extend(
+            self.leaving.borrow().iter().map(|name| StoreStatus::new(name, StoreState::Leaving)),
+        );
         let is_settled =
             |one: &StoreStatus| one.state == StoreState::Current && one.replaces.is_none();
         let state = match () {
             () if self.stranded_since.get().is_some() => State::Unavailable,
-            () if stores.iter().all(is_settled) && self.leaving.get() == 0 => State::Healthy,
+            () if stores.iter().all(is_settled) => State::Healthy,
             () => State::Degraded,
         };
         Status {

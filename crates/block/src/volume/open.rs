@@ -201,7 +201,7 @@ async fn attempt(world: &Rc<World>, plan: &Plan) -> Result<Attempt> {
         record: record.into(),
         proposed: false.into(),
         peers: peers.into(),
-        leaving: 0.into(),
+        leaving: RefCell::default(),
         flushed: Cell::default(),
         unflushed: RefCell::default(),
         gate: false.into(),
