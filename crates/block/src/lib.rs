@@ -6,6 +6,7 @@
 
 mod aoe;
 mod blocks;
+mod buffers;
 mod cache;
 mod export;
 mod fabric;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use cordage_fabric::{Access, ProtectionDomain, Region, Remote};
 
 use crate::blocks::UNIT_BYTES;
+use crate::buffers;
 use crate::protocol::Message;
 
 pub(super) const RING: usize = 1 << 20;
@@ -113,7 +114,8 @@ impl Rings {
         if waiting < 8 + head_len + data_len {
             return Ok(None);
         }
-        let (mut head, mut data) = (std::mem::take(&mut self.scratch), vec![0; data_len as usize]);
+        let (mut head, mut data) =
+            (std::mem::take(&mut self.scratch), buffers::take(data_len as usize));
         head.resize(head_len as usize, 0);
         self.copy_out(self.read + 8, &mut head);
         self.copy_out(self.read + 8 + head_len, &mut data);

@@ -21,6 +21,7 @@ pub(crate) use self::format::{Header, Kind, Place, Replica};
 pub(crate) use self::medium::Medium;
 use self::slots::Slots;
 use crate::blocks::{self, BLOCK, Blocks, LOST, Span, UNIT, UNIT_BYTES, has_data, runs};
+use crate::buffers;
 use crate::record::{Epoch, Record, Term};
 use crate::show_size;
 
@@ -153,10 +154,11 @@ impl Image {
         let places = self.places(replica, span);
         let mut blocks =
             Blocks { sums: places.iter().map(|place| place.sum).collect(), data: vec![] };
+        if !places.iter().any(|place| has_data(place.sum)) {
+            return blocks;
+        }
+        blocks.data = buffers::take(places.len() * BLOCK);
         for run in adjacent(places) {
-            if blocks.data.is_empty() {
-                blocks.data = vec![0; places.len() * BLOCK];
-            }
             let mut read = |run: Range<usize>| {
                 let into = &mut blocks.data[run.start * BLOCK..run.end * BLOCK];
                 self.medium.read(self.geometry.slot(places[run.start].slot), into).is_ok()
@@ -166,6 +168,8 @@ impl Image {
                     .for_each(|index| blocks.sums[index] = LOST);
             }
         }
+        let each = blocks.data.chunks_mut(BLOCK).zip(&blocks.sums);
+        each.filter(|(_, sum)| !has_data(**sum)).for_each(|(block, _)| block.fill(0));
         blocks
     }
 

@@ -42,25 +42,46 @@ pub(crate) fn wait(descriptors: &mut [PollFd<'_>], timeout: Duration) -> Result<
     }
 }
 
-/// When a loop goes to sleep. Being woken by the fabric takes two threads, so it first looks for a while.
+/// When a loop goes to sleep. Being woken by the fabric takes two threads, so it first looks for a while,
+/// and yields between looks. Beside a program that computes, a yield costs a whole time slice; then it
+/// sleeps at once, and tries yielding less and less often.
 struct Pace {
     last_work: Instant,
     armed: bool,
+    crowded_until: Instant,
+    back_off: Duration,
 }
 
 impl Pace {
     const AWAKE: Duration = Duration::from_micros(100);
+    const SLOW_YIELD: Duration = Duration::from_millis(2);
+    const BACK_OFF: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(2));
 
     fn new() -> Self {
-        Self { last_work: Instant::now(), armed: false }
+        let now = Instant::now();
+        Self { last_work: now, armed: false, crowded_until: now, back_off: Self::BACK_OFF.0 }
+    }
+
+    fn note_work(&mut self) {
+        (self.last_work, self.armed) = (Instant::now(), false);
     }
 
     /// Whether the loop may sleep after this turn. It makes one more turn after `arm`.
     fn may_sleep(&mut self, worked: bool, arm: impl FnOnce() -> Result<()>) -> Result<bool> {
         if worked {
-            *self = Self::new();
-        } else if self.last_work.elapsed() < Self::AWAKE {
+            self.note_work();
+            return Ok(false);
+        }
+        let now = Instant::now();
+        if now < self.last_work + Self::AWAKE && now >= self.crowded_until {
             std::thread::yield_now();
+            let (least, most) = Self::BACK_OFF;
+            if now.elapsed() >= Self::SLOW_YIELD {
+                self.crowded_until = Instant::now() + self.back_off;
+                self.back_off = (self.back_off * 4).min(most);
+            } else {
+                self.back_off = (self.back_off - self.back_off / 16).max(least);
+            }
         } else if std::mem::take(&mut self.armed) {
             return Ok(true);
         } else {

@@ -237,7 +237,7 @@ impl Server {
             ethernet.receive();
         }
         if self.sockets.receive(&events[first_socket..]) {
-            self.pace = Pace::new();
+            self.pace.note_work();
         }
         Ok(!events[0].is_empty() && self.signals.read_signal()?.is_some())
     }

@@ -17,6 +17,7 @@ use rustix::net::{
     self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 
+use crate::buffers;
 use crate::export::{Export, Operation};
 use crate::nbd::{Request, Session};
 
@@ -244,7 +245,7 @@ impl Connection {
             }
             while let Some(len) = output.front().map(Vec::len).filter(|&len| len <= self.sent) {
                 self.sent -= len;
-                output.pop_front();
+                output.pop_front().into_iter().for_each(buffers::give_back);
                 worked = true;
             }
         }

@@ -9,8 +9,11 @@ use cordage_fabric::{Device, Options};
 use rustix::event::{PollFd, PollFlags};
 
 use super::{Pace, log, random, stop_signals, wait};
+use crate::blocks::UNIT_BYTES;
+use crate::buffers;
 use crate::fabric::{Port, Role, Visitor};
 use crate::image::{Header, Image, Kind, medium};
+use crate::protocol::Reply;
 use crate::record::check_name;
 use crate::show_size;
 use crate::store::{Session, Store};
@@ -51,7 +54,7 @@ pub fn store(fabric: &Options, options: &StoreOptions) -> Result<()> {
         opened.and_then(|file| Image::open(Box::new(file), Kind::Store, name, header.size));
     let mut image = opened.with_context(|| format!("cannot use {file:?}"))?;
     options.renamed_tenants.iter().try_for_each(|(old, new)| image.rename_owner(old, new))?;
-    let free = show_size(u64::from(image.free()) * crate::blocks::UNIT_BYTES);
+    let free = show_size(u64::from(image.free()) * UNIT_BYTES);
     log(format_args!(
         "store {name} is ready, with {} volumes and {free} free",
         image.replicas().len()
@@ -94,7 +97,11 @@ fn answer(store: &mut Store, visitor: &mut Visitor<Session>) -> bool {
     while let Some(request) = visitor.take() {
         worked = true;
         let reply = store.answer(&mut visitor.state, request);
-        if visitor.put(&reply) >= BATCH {
+        let waiting = visitor.put(&reply);
+        if let Reply::Blocks(blocks) = reply {
+            buffers::give_back(blocks.data);
+        }
+        if waiting >= BATCH {
             break;
         }
     }
