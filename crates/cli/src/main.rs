@@ -9,6 +9,7 @@ mod fault;
 mod metrics;
 mod policy;
 mod run;
+mod sched;
 mod status;
 mod top;
 
@@ -47,6 +48,8 @@ enum Command {
     Daemon(daemon::Options),
     /// Check, show or reload the policy, and suspend or cut off tenants
     Policy(policy::Options),
+    /// Schedule a program's processes by an agent, or be that agent
+    Sched(sched::Options),
     /// Make the certificates and configs that join hosts into one fabric
     Cluster(cluster::Options),
     /// Keep and serve replicated, striped and cached disks
@@ -88,6 +91,7 @@ fn main() -> ExitCode {
         Command::Block(options) => (block::block(options), 1),
         Command::Cluster(options) => (cluster::cluster(options), 1),
         Command::Policy(options) => (policy::policy(options), 1),
+        Command::Sched(options) => sched::sched(options),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen enough.
