@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use cordage_bench::{SUITES, Suite, chart, report};
+use cordage_bench::{SUITES, Suite, chart, report, tail};
 
 /// Measures cordage against its peers, in interleaved runs.
 #[derive(Parser)]
@@ -48,10 +48,17 @@ fn run(options: &Options) -> Result<(), String> {
         outcomes.push(outcome);
     }
     let Some(directory) = &options.charts else { return Ok(()) };
-    let path = directory.join(suite.name).with_extension("svg");
-    std::fs::create_dir_all(directory)
-        .and_then(|()| std::fs::write(&path, chart::svg(&outcomes)))
-        .map_err(|error| format!("cannot write {}: {error}", path.display()))
+    let save = |name: &str, svg: String| {
+        let path = directory.join(name).with_extension("svg");
+        std::fs::create_dir_all(directory)
+            .and_then(|()| std::fs::write(&path, svg))
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))
+    };
+    save(suite.name, chart::svg(&outcomes))?;
+    if suite.name == "sched" && options.row.is_empty() {
+        save("sched-tail", tail::svg())?;
+    }
+    Ok(())
 }
 
 fn main() -> ExitCode {

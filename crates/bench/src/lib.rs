@@ -8,6 +8,7 @@ mod programs;
 pub mod report;
 mod row;
 mod suites;
+pub mod tail;
 
 pub use row::{Outcome, Row, Suite};
 pub use suites::SUITES;

@@ -3,7 +3,11 @@
 pub(crate) mod gate;
 pub(crate) mod mpi;
 pub(crate) mod perftest;
+pub(crate) mod sched;
 pub(crate) mod ucx;
+
+use std::path::PathBuf;
+use std::time::Duration;
 
 use cordage_testkit::{Command, Fabric, Mode, Output, Setup};
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -30,11 +34,30 @@ fn fabric(mode: Option<Mode>) -> Fabric {
     mode.map_or_else(Fabric::embedded, managed)
 }
 
-/// Runs a server and its client on a CPU each, the same two for every program.
-fn pinned_pair(server: Command, port: u16, client: Command) -> Output {
+/// Builds an optimised example. `package` is cargo's words for where it is.
+fn example(package: &str, name: &str) -> PathBuf {
+    let built = Command::host(env!("CARGO"))
+        .words(&format!("build --locked --release {package} --example {name}"))
+        .arg("--message-format=json")
+        .timeout(Duration::from_secs(900))
+        .succeed();
+    let executable = |line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        message["executable"].as_str().map(PathBuf::from)
+    };
+    built.stdout.lines().find_map(executable).expect("cargo names what it built")
+}
+
+/// The same two for every program.
+fn two_cpus() -> (usize, usize) {
     let allowed = sched_getaffinity(None).expect("read the CPU affinity");
     let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-    let (first, second) = cpus.next().zip(cpus.next()).expect("benchmarks need two CPUs");
+    cpus.next().zip(cpus.next()).expect("benchmarks need two CPUs")
+}
+
+/// Runs a server and its client on a CPU each.
+fn pinned_pair(server: Command, port: u16, client: Command) -> Output {
+    let (first, second) = two_cpus();
     server.pin(first).serve(port, client.pin(second)).1
 }
 
