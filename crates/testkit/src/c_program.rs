@@ -42,6 +42,7 @@ impl CProgram {
             .arg(&fresh)
             .args(self.sources.iter().flat_map(|source| c_files(repository().join(source))))
             .words("-Wl,--as-needed -lrdmacm -libverbs -ldl")
+            .timeout(std::time::Duration::from_secs(600))
             .succeed();
         let executable = directory.join(self.name);
         std::fs::rename(fresh, &executable).expect("move the program into place");

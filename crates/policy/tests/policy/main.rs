@@ -1,5 +1,6 @@
 //! Policy, driven by a pretend clock.
 
+mod cluster;
 mod config;
 mod frames;
 mod governor;

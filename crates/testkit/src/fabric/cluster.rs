@@ -55,19 +55,18 @@ impl Cluster {
                 switch.ip(&format!("link add switch up type bridge\n{ports}"));
             }
         }
-        let host = |(index, space): (usize, Namespaces)| {
+        let mut hosts = Vec::new();
+        for (index, space) in spaces.into_iter().enumerate() {
             // Without IPv6 there is no address that becomes usable only after a delay.
             space.ip(&format!(
                 "address add {}/24 dev eth0\nlink set eth0 addrgenmode none\nlink set eth0 up\nlink set lo up",
                 address(index)
             ));
-            let namespaces = Some(Arc::new(space));
-            Fabric::with(
-                Confinement { user: Some(NOBODY), namespaces, ..Confinement::default() },
-                true,
-            )
-        };
-        Some(Self { hosts: spaces.into_iter().enumerate().map(host).collect(), switch })
+            let (user, namespaces) = (Some(NOBODY), Some(Arc::new(space)));
+            let confinement = Confinement { user, namespaces, ..Confinement::default() };
+            hosts.push(Fabric::beside(hosts.first(), confinement, true));
+        }
+        Some(Self { hosts, switch })
     }
 
     /// Starts hosts whose daemons have this policy, and waits for their plain trunks.

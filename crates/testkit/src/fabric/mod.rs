@@ -120,6 +120,11 @@ impl Fabric {
     }
 
     fn with(confinement: Confinement, private_shm: bool) -> Self {
+        Self::beside(None, confinement, private_shm)
+    }
+
+    /// The same, sharing a sibling's copy of the executable.
+    fn beside(sibling: Option<&Self>, confinement: Confinement, private_shm: bool) -> Self {
         let make = |parent: &str| {
             let directory = TempDir::with_prefix_in("cordage-test-", parent);
             let directory = directory.expect("make a temporary directory");
@@ -131,7 +136,17 @@ impl Fabric {
         let shm = (!private_shm).then(|| make("/dev/shm"));
         let directory = shm.as_ref().map_or(Path::new("/dev/shm"), TempDir::path).join("fabric");
         let scratch = make("/tmp");
-        let cordage = stage(&paths::cordage(), &scratch.path().join("bin/cordage"));
+        let cordage = scratch.path().join("bin/cordage");
+        match sibling {
+            Some(sibling) => {
+                Command::host("install")
+                    .args(["-d", "-m", "755"])
+                    .arg(scratch.path().join("bin"))
+                    .succeed();
+                std::fs::hard_link(&sibling.cordage, &cordage).expect("link the executable");
+            }
+            None => _ = stage(&paths::cordage(), &cordage),
+        }
         Self {
             daemon: Mutex::default(),
             mode: None,
