@@ -7,6 +7,7 @@ mod sigpipe;
 pub mod sockets;
 mod stock;
 mod view;
+mod watch;
 
 use std::convert::Infallible;
 use std::env;
@@ -59,6 +60,9 @@ pub struct Options {
     #[command(flatten)]
     sockets: sockets::Launch,
 
+    #[command(flatten)]
+    watch: watch::Options,
+
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -80,6 +84,7 @@ pub fn run(options: Options) -> Result<Infallible> {
     command.envs(settings.mode.map(|mode| ("CORDAGE_MODE", mode.name())));
     command.envs(settings.host.as_ref().map(|host| ("CORDAGE_HOST", host.as_str())));
     let devices = devices(&fabric, settings.clone(), options.devices)?;
+    options.watch.apply(&mut command)?;
     inject(&mut command, &program, arguments, &devices)?;
     let _keeper = options.faults.prepare(&mut command, &settings)?;
     options.sockets.prepare(&mut command, &fabric, &settings)?;

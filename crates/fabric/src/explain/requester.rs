@@ -13,6 +13,7 @@ use super::names::{STATUSES, TYPES, counted};
 use super::scene::{HERE, Scene};
 use crate::endpoint::Endpoint;
 use crate::engine::Pair;
+use crate::home::Met;
 
 /// A wait for a receive is reported when it has lasted this long, and then whenever it has doubled.
 const LONG_WAIT: Duration = Duration::from_secs(2);
@@ -58,11 +59,19 @@ fn remote(operation: Operation) -> Option<Remote> {
 impl Scene<'_> {
     /// The peer's process and queue pair, if this process may know of them.
     fn view(&self, lid: u16, number: u32) -> Option<PeerView> {
-        if let Some(door) = self.peer.and_then(|peer| peer.neighbour.get()) {
+        // An inbox that is already mapped outlasts its process.
+        let mapped = self.peer.and_then(|peer| peer.neighbour.get());
+        if let Some(door) = mapped.filter(|door| door.inbox.record_index(number).is_some()) {
             return Some(PeerView::of(&door.inbox, usize::MAX, number));
         }
-        let fabric = &self.endpoint.fabric;
-        let daemon = fabric.daemon().filter(|_| fabric.directory.is_local(lid))?;
+        let fabric = Some(&self.endpoint.fabric).filter(|it| it.directory.is_local(lid))?;
+        let Some(daemon) = fabric.daemon() else {
+            let Met::Neighbour(_, door, _) = fabric.meet(fabric.directory.owner(number)?).ok()?
+            else {
+                return None;
+            };
+            return Some(PeerView::of(&door.inbox, usize::MAX, number));
+        };
         match daemon.call(&Request::Inspect(number)).ok()?.0 {
             Reply::Peer(view) => Some(view),
             _ => None,
@@ -225,10 +234,9 @@ impl Scene<'_> {
         let tries = counted(u32::from(attempt.retries) + 1, "attempt");
         let silence = format!("QP {:#08x} at LID {} did not answer {tries}{period}", to.qp, to.lid);
         let Some(view) = self.view(to.lid, to.qp) else {
-            return match fabric.directory.owner(to.qp) {
-                _ if fabric.is_managed() => format!("{silence}. {UNSEEN}"),
-                None => format!("{silence}, since no process on the fabric has that number"),
-                Some(_) => format!("{silence}, since the process with that number has another LID"),
+            return match fabric.is_managed() {
+                true => format!("{silence}. {UNSEEN}"),
+                false => format!("{silence}, since no process on the fabric has that address"),
             };
         };
         let (place, own) = (place(&view), (config.lid, config.number));
