@@ -10,6 +10,7 @@ use cordage_link::calls::{Backlog, Mode, Quota, Reply, Request};
 use cordage_link::directory::BLOCK;
 use cordage_link::inbox::{GATES, MAX_BLOCKS};
 use cordage_link::names::{Name, Space};
+use cordage_link::tcp;
 use cordage_link::verdict::PeerView;
 use cordage_policy::Crossing;
 
@@ -98,6 +99,16 @@ impl Fabric {
             },
             Request::Identify(other) => self.identify(id, other),
             Request::ClaimBlock => Reply::Block(self.claim_block(id)?),
+            Request::InsertName(Name { space: Space::Socket, .. }) => {
+                return Err(refusal(libc::EPERM, "only the daemon names a socket"));
+            }
+            Request::ClaimSocket { local, remote, cookie, port } => {
+                tcp::Sockets::open()?
+                    .find(local, remote)
+                    .filter(|it| it.is_open && (it.cookie, it.user) == (cookie, member.uid))
+                    .ok_or_else(|| refusal(libc::EACCES, "the user has no such socket here"))?;
+                return self.insert_name(id, &tcp::name(local, remote, port));
+            }
             Request::InsertName(name) => return self.insert_name(id, &name),
             Request::WithdrawName(ticket) => {
                 if let Some(name) = member.names.remove(&ticket) {

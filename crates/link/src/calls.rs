@@ -185,6 +185,13 @@ pub enum Request {
 
     /// For anybody: [`Reply::Board`], about the board of a tenant, or else of the caller's own.
     Board(Option<String>, crate::board::Call),
+    /// [`Reply::Ticket`] of the socket's [name](crate::tcp::name), if it is the caller's user's.
+    ClaimSocket {
+        local: std::net::SocketAddr,
+        remote: std::net::SocketAddr,
+        cookie: u64,
+        port: u16,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -31,6 +31,7 @@ pub mod section;
 pub mod socket;
 pub mod status;
 mod stores;
+pub mod tcp;
 pub mod verdict;
 
 use std::num::NonZeroU32;

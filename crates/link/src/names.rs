@@ -31,6 +31,8 @@ pub enum Space {
     Region,
     /// The same as [`Space::Port`], on the RoCEv2 device.
     RocePort,
+    /// One end of a TCP connection, which the daemon has vouched for. Its flags hold a port.
+    Socket,
 }
 
 /// A name. Those of one space and number are found together.

@@ -33,9 +33,11 @@ mod caller;
 mod connect;
 mod listing;
 mod publish;
+mod socket;
 
 pub use self::bound::{BindOptions, Bound, Event};
 pub use self::caller::{Caller, Identity, Large};
 pub use self::listing::MAX_NAME;
 pub use self::publish::{Publication, RemoteRegion};
+pub use self::socket::SocketClaim;
 pub(crate) use self::{caller::Acquaintance, connect::Dormant};
