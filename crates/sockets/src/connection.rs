@@ -7,20 +7,42 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::time::Duration;
 
-use cordage_stream::{Channel, Ends, Reading, Reason, now};
+use cordage_stream::{Channel, Ends, Home, Mirror, Reading, Reason, addresses, now};
 use rustix::io::FdFlags;
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
 use crate::buffers::Buffers;
+use crate::distant::{self, Link};
 use crate::socket::{Nature, Socket};
 use crate::{hidden, process};
 
 /// How long the peer's process is waited for, to send the unread bytes by TCP. It takes microseconds
 /// unless that process has been stopped.
-const RETURN_WAIT: Duration = Duration::from_millis(500);
+pub const RETURN_WAIT: Duration = Duration::from_millis(500);
+
+/// A channel that is removed when its last holder lets go.
+pub struct Joined(ManuallyDrop<Channel>);
+
+impl std::ops::Deref for Joined {
+    type Target = Channel;
+
+    #[inline]
+    fn deref(&self) -> &Channel {
+        &self.0
+    }
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::take(&mut self.0) }.close();
+    }
+}
 
 pub struct Connection {
-    pub channel: ManuallyDrop<Channel>,
+    pub channel: Arc<Joined>,
+    /// What joins a distant channel to its other end.
+    pub link: Option<Arc<Link>>,
     /// The descriptor by which this process last wrote.
     pub fd: AtomicI32,
     /// The courier has it.
@@ -47,26 +69,44 @@ pub fn find(fd: c_int, due: bool, reason: Option<Reason>) -> Found {
         Nature::Other => None,
     };
     let Some((home, cookie)) = home.zip(socket.cookie()) else { return Found::Nothing };
+    let stdio = (fd <= libc::STDERR_FILENO).then_some(Reason::Stdio);
+    let obstacle = || reason.or(process::obstacle()).or(stdio).or_else(|| socket.obstacle());
     let channel = match home.rejoin(cookie) {
-        Some(channel) => channel,
         None if !due => return Found::NotYet,
-        None => match Ends::of(socket.fd()).map(|ends| home.join(ends)) {
-            Ok(Ok(channel)) => channel,
-            _ => return Found::Nothing,
-        },
+        found => found.or_else(|| join(home, &socket, cookie)),
     };
+    let Some(channel) = channel else { return Found::Nothing };
+    let channel = Arc::new(Joined(ManuallyDrop::new(channel)));
+    obstacle().inspect(|reason| channel.retire(*reason));
+    let link = (channel.is_distant() && channel.retired().is_none()).then(|| {
+        let station = distant::station(process::daemon()?)?;
+        Link::new(station, channel.clone(), addresses(socket.fd())?).map(Arc::new)
+    });
     let connection = Arc::new(Connection {
-        channel: ManuallyDrop::new(channel),
+        channel,
+        link: link.flatten(),
         fd: fd.into(),
         watched: false.into(),
         written: false.into(),
         edge_triggered: false.into(),
     });
-    let stdio = (fd <= libc::STDERR_FILENO).then_some(Reason::Stdio);
-    if let Some(reason) = reason.or(process::obstacle()).or(stdio).or_else(|| socket.obstacle()) {
-        connection.channel.retire(reason);
+    if let Some(link) = &connection.link {
+        link.connection.get_or_init(|| Arc::downgrade(&connection));
+        link.station.adopt(link.clone());
     }
     Found::Channel(connection)
+}
+
+/// Memory is shared only with the same user, and only where a daemon would allow direct traffic.
+fn join(home: &'static Home, socket: &Socket, cookie: u64) -> Option<Channel> {
+    let near = Ends::of(socket.fd()).ok().filter(|_| process::may_share());
+    match near.filter(|ends| !ends.stranger || process::daemon().is_none()) {
+        Some(ends) => home.join(ends).ok(),
+        None => {
+            let inode = process::daemon().and_then(|_| rustix::fs::fstat(socket.fd()).ok())?.st_ino;
+            home.join_distant(cookie, inode).ok()
+        }
+    }
 }
 
 /// What becomes of unread bytes whose writer has died, when the descriptor leaves this library's sight.
@@ -81,22 +121,27 @@ pub enum Orphans {
 
 impl Connection {
     #[inline]
-    pub fn socket(&self, fd: c_int, flags: c_int) -> Socket {
-        Socket::new(fd, self.channel.cookie(), flags)
+    pub fn socket(&self, fd: c_int, flags: c_int) -> Socket<'_> {
+        let mut socket = Socket::new(fd, self.channel.cookie(), flags);
+        socket.link = self.link.as_deref();
+        socket
     }
 
-    /// Sends by TCP what the peer has not read.
-    pub fn flush(&self, fd: c_int) {
-        if self.channel.outstanding().is_some() {
-            let mut socket = self.socket(fd, 0);
-            if socket.is_same() {
-                self.channel.recall(&mut socket);
-            }
-        }
+    /// Sends by TCP what the peer has not read. False if some of it is still in the ring.
+    pub fn flush(&self, fd: c_int) -> bool {
+        let mut socket = self.socket(fd, 0);
+        // The lock also waits out a writer that has not yet heard that it must stop.
+        let idle = self.channel.outstanding().is_none() && self.link.is_none();
+        idle || !socket.is_same() || self.channel.recall(&mut socket).is_some()
     }
 
     /// Has the peer do the same. False if unread bytes remain.
-    fn fetch(&self, fd: c_int, deadline: Duration) -> bool {
+    pub fn fetch(&self, fd: c_int, deadline: Duration) -> bool {
+        if let Some(link) = &self.link {
+            link.dismiss(false);
+            link.await_until(|| !Mirror(&self.channel).is_inviting());
+            return !self.channel.is_readable();
+        }
         let socket = self.socket(fd, 0);
         self.channel.turn_away();
         self.channel.await_empty(deadline, || socket.has_ended())
@@ -160,7 +205,10 @@ impl Connection {
 /// As [`Connection::close`] for all of them, with one wait.
 pub fn close_all(connections: impl Iterator<Item = (c_int, Arc<Connection>)>) {
     let deadline = now() + RETURN_WAIT;
-    connections.for_each(|(fd, connection)| connection.close_by(fd, deadline));
+    for (fd, connection) in connections {
+        connection.close_by(fd, deadline);
+        connection.link.as_ref().inspect(|link| link.end());
+    }
 }
 
 /// A descriptor that reads as `bytes` and then ends: a socket, unless they are too many for one.
@@ -177,7 +225,6 @@ fn holding(bytes: &[u8]) -> Option<OwnedFd> {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // SAFETY: it is not used again.
-        unsafe { ManuallyDrop::take(&mut self.channel) }.close();
+        self.link.as_ref().inspect(|link| link.end());
     }
 }

@@ -94,7 +94,8 @@ impl Watch {
         let Some(connection) = self.connection.upgrade() else { return false };
         let (channel, outstanding) = (&connection.channel, connection.channel.outstanding());
         let neglected = ticked && outstanding.is_some() && outstanding == self.seen;
-        if neglected || (outstanding.is_some() && channel.is_wanted()) {
+        // A distant reader says for itself when it wants its bytes by TCP.
+        if !channel.is_distant() && (neglected || (outstanding.is_some() && channel.is_wanted())) {
             let mut socket = connection.socket(connection.fd.load(Relaxed), 0);
             if !socket.is_same() {
                 // That descriptor is closed. A write by another one enlists the connection again.
@@ -110,7 +111,9 @@ impl Watch {
         if connection.written.swap(false, SeqCst) {
             self.last_write = time;
         }
-        if time < self.last_write + IDLE || !channel.shrink() {
+        if time < self.last_write + IDLE
+            || !channel.shrink(&mut connection.socket(connection.fd.load(Relaxed), 0))
+        {
             return true;
         }
         connection.watched.store(false, SeqCst);

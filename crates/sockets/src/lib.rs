@@ -9,6 +9,7 @@ mod border;
 mod buffers;
 mod connection;
 mod courier;
+mod distant;
 mod epoll;
 mod hooks;
 mod poll;

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::border::{SavedErrno, checked, inside};
 use crate::connection::Connection;
-use crate::wait::{self, Sleep, Waiter};
+use crate::wait::{self, Sleep, Spinner, Waiter};
 use crate::{hidden, process, table};
 
 const READABLE: i16 = POLLIN | POLLRDNORM;
@@ -22,6 +22,9 @@ trait List {
 
     /// Marks an entry readable. True if that adds to the count.
     fn mark(&mut self, entry: usize) -> bool;
+
+    /// The same list for `poll`, once the call has been made.
+    fn copy(&self) -> Vec<pollfd>;
 }
 
 struct Entry {
@@ -64,7 +67,7 @@ impl<L: List> Poll<L> {
     }
 }
 
-impl<L: List> Waiter for Poll<L> {
+impl<L: List> Spinner for Poll<L> {
     fn is_hopeful(&self) -> bool {
         self.entries.iter().any(|entry| entry.connection.channel.may_receive())
     }
@@ -82,6 +85,16 @@ impl<L: List> Waiter for Poll<L> {
             if self.entries.iter().any(|entry| entry.readable) { Sleep::NONE } else { sleep };
         Ok(self.list.ask(sleep)? + self.glance()?)
     }
+}
+
+impl<L: List> Waiter for Poll<L> {
+    fn distant(&mut self) -> Option<Vec<pollfd>> {
+        self.entries.iter().any(|entry| entry.connection.link.is_some()).then(|| self.list.copy())
+    }
+
+    fn is_ready(&mut self) -> bool {
+        self.entries.iter().any(|entry| entry.connection.channel.is_readable())
+    }
 
     fn park(&mut self) -> bool {
         self.entries.iter().for_each(|entry| entry.connection.channel.incoming().sleep());
@@ -96,6 +109,11 @@ impl<L: List> Waiter for Poll<L> {
 struct Entries(*mut pollfd, usize);
 
 impl List for Entries {
+    fn copy(&self) -> Vec<pollfd> {
+        // SAFETY: the list is the program's argument.
+        unsafe { std::slice::from_raw_parts(self.0, self.1) }.to_vec()
+    }
+
     fn ask(&mut self, sleep: Sleep) -> Result<usize> {
         // SAFETY: the list and the mask are the program's arguments.
         let call = |time| unsafe { hidden::ppoll::call(self.0, self.1 as _, time, sleep.mask) };
@@ -146,6 +164,16 @@ impl Sets {
 }
 
 impl List for Sets {
+    fn copy(&self) -> Vec<pollfd> {
+        let kinds = self.sets.iter().zip([POLLIN, libc::POLLOUT, libc::POLLPRI]);
+        let sets = kinds.filter(|(set, _)| !set.is_null()).zip(self.saved.chunks(self.words()));
+        sets.flat_map(|((_, events), words)| {
+            let fds = (0..self.count).filter(|fd| words[*fd as usize / 64] >> (fd % 64) & 1 != 0);
+            fds.map(move |fd| pollfd { fd, events, revents: 0 })
+        })
+        .collect()
+    }
+
     fn ask(&mut self, sleep: Sleep) -> Result<usize> {
         if self.saved.is_empty() {
             for set in self.sets.into_iter().filter(|set| !set.is_null()) {

@@ -8,12 +8,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
-use cordage_stream::{Home, Reason};
+use cordage_fabric::Options;
+use cordage_stream::{Home, Reason, now};
 use rustix::io::FdFlags;
 
 use crate::border::{self, inside};
 use crate::connection::{self, Orphans};
-use crate::{courier, epoll, table};
+use crate::{courier, distant, epoll, table};
 
 /// A channel takes some tens of microseconds to set up, so a connection must first show that it is busy.
 const DEFAULT_THRESHOLD: u32 = 32;
@@ -23,6 +24,8 @@ static PID: AtomicI32 = AtomicI32::new(0);
 static THRESHOLD: AtomicU32 = AtomicU32::new(DEFAULT_THRESHOLD);
 static OBSTACLE: AtomicU32 = AtomicU32::new(0);
 static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
+static MAY_SHARE: AtomicBool = AtomicBool::new(true);
+static DAEMON: OnceLock<Options> = OnceLock::new();
 static HOME: OnceLock<Option<Home>> = OnceLock::new();
 
 pub fn start() {
@@ -32,8 +35,10 @@ pub fn start() {
     if let Some(threshold) = threshold.and_then(|text| text.trim().parse().ok()) {
         THRESHOLD.store(threshold, Relaxed);
     }
-    if std::env::var_os("CORDAGE_SOCKETS_PATH").is_some_and(|path| path == "daemon") {
-        OBSTACLE.store(Reason::Policy.number(), SeqCst);
+    let path = std::env::var("CORDAGE_SOCKETS_PATH").unwrap_or_default();
+    MAY_SHARE.store(path != "daemon", Relaxed);
+    if let ("any" | "daemon", Ok(options)) = (&*path, Options::from_env()) {
+        DAEMON.get_or_init(|| options);
     }
     PID.store(pid(), Relaxed);
     // SAFETY: the library is never unloaded.
@@ -68,6 +73,16 @@ pub fn obstacle() -> Option<Reason> {
     Reason::from_number(OBSTACLE.load(SeqCst))
 }
 
+/// Whether policy lets the process share memory with others of its user.
+pub fn may_share() -> bool {
+    MAY_SHARE.load(Relaxed)
+}
+
+/// How to join the fabric, if it has a daemon.
+pub fn daemon() -> Option<&'static Options> {
+    DAEMON.get()
+}
+
 pub fn home() -> Option<&'static Home> {
     HOME.get_or_init(|| Home::open(DIRECTORY.get()?).ok()).as_ref()
 }
@@ -100,7 +115,7 @@ pub fn retire(reason: Reason) {
 /// Before a seccomp filter, which may kill the process for any call that the program would not make.
 pub fn before_seccomp() {
     // The clock makes system calls when it is first read.
-    cordage_stream::now();
+    now();
     retire(Reason::Seccomp);
     when_active(|| ACTIVE.store(is_borrowed(), SeqCst));
 }
@@ -153,6 +168,11 @@ thread_local! {
 
 extern "C" fn before_fork() {
     if is_active() && border::enter() {
+        // The child cannot use the parent's endpoint, so it must find every byte in the kernel.
+        for (fd, connection) in table::connections().filter(|(_, it)| it.link.is_some()) {
+            connection.flush(fd);
+            connection.fetch(fd, now());
+        }
         let locks = (table::before_fork(), epoll::lock_all(), courier::lock(), table::lock_all());
         LOCKS.set(Some(ManuallyDrop::new(Box::new(locks))));
     }
@@ -177,6 +197,8 @@ extern "C" fn in_child() {
     }
     PID.store(pid(), Relaxed);
     inside(|| {
+        distant::in_child();
+        table::in_child();
         courier::in_child();
         epoll::in_child();
     });

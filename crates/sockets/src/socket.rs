@@ -5,13 +5,14 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use cordage_ring::Bytes;
-use cordage_stream::{Reason, Sending, Wire};
+use cordage_stream::{Note, Reason, Reclaimed, Sending, Wire};
 use libc::{IPPROTO_TCP, SOL_SOCKET, iovec};
 use rustix::fs::OFlags;
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{self, Timeout};
 
 use crate::border::HeldSignals;
+use crate::distant::Link;
 use crate::hidden::raw;
 
 const ESTABLISHED: u8 = 1;
@@ -79,7 +80,8 @@ pub enum Nature {
 }
 
 /// A descriptor, for the length of one of the program's calls.
-pub struct Socket {
+pub struct Socket<'a> {
+    pub link: Option<&'a Link>,
     fd: c_int,
     /// The socket that it is expected to be.
     cookie: u64,
@@ -90,11 +92,11 @@ pub struct Socket {
     pub miscounted: bool,
 }
 
-impl Socket {
+impl Socket<'_> {
     #[inline]
     pub fn new(fd: c_int, cookie: u64, flags: c_int) -> Self {
         let blocking = (flags & libc::MSG_DONTWAIT != 0).then_some(false);
-        Self { fd, cookie, blocking, signals: None, miscounted: false }
+        Self { link: None, fd, cookie, blocking, signals: None, miscounted: false }
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -177,7 +179,7 @@ impl Socket {
     }
 }
 
-impl Wire for Socket {
+impl Wire for Socket<'_> {
     #[inline]
     fn sending(&mut self) -> Option<Sending> {
         let info = self.info().filter(|info| matches!(info.state, ESTABLISHED | CLOSE_WAIT))?;
@@ -244,7 +246,9 @@ impl Wire for Socket {
     fn available(&mut self, limit: usize) -> Result<usize> {
         let flags = (libc::MSG_PEEK | libc::MSG_TRUNC | libc::MSG_DONTWAIT) as usize;
         // SAFETY: with `MSG_TRUNC`, TCP writes nothing.
-        unsafe { raw(libc::SYS_recvfrom, [self.fd as usize, 0, limit, flags]) }
+        let available = unsafe { raw(libc::SYS_recvfrom, [self.fd as usize, 0, limit, flags]) }?;
+        // TCP may have overtaken bytes that are still on the fabric.
+        if self.link.is_none_or(Link::fence) { Ok(available) } else { Err(Errno::AGAIN) }
     }
 
     fn is_blocking(&mut self) -> bool {
@@ -260,5 +264,30 @@ impl Wire for Socket {
 
     fn is_signalled(&mut self) -> bool {
         self.signals.as_ref().is_some_and(|signals| signals.waiting().is_some())
+    }
+
+    fn invite(&mut self) {
+        self.link.inspect(|link| link.tell(Note::Invite));
+    }
+
+    #[inline]
+    fn forward(&mut self) {
+        self.link.inspect(|link| link.forward());
+    }
+
+    fn await_reader(&mut self, moved: impl Fn() -> bool) -> bool {
+        self.link.is_some_and(|link| link.await_until(moved))
+    }
+
+    fn reclaim(&mut self) -> Reclaimed {
+        self.link.map_or(Reclaimed::Yes, Link::reclaim)
+    }
+
+    fn release(&mut self, sent: u64) {
+        self.link.inspect(|link| link.release(sent));
+    }
+
+    fn abort(&mut self) {
+        let _ = rustix::net::connect_unspec(self.fd());
     }
 }

@@ -261,6 +261,14 @@ pub fn connections() -> impl Iterator<Item = (c_int, Arc<Connection>)> {
     (0..=HIGHEST.load(Relaxed)).filter_map(|fd| Some((fd, connection(fd)?)))
 }
 
+/// Leaves distant connections to the parent, untouched.
+pub fn in_child() {
+    for (fd, _) in connections().filter(|(_, connection)| connection.channel.is_distant()) {
+        std::mem::forget(replace(fd, None));
+        change(fd, |word| word | IGNORED);
+    }
+}
+
 /// The first of the locks that a fork takes. Every socket is shared after it.
 pub fn before_fork() -> Guard<'static, ()> {
     let guard = EXAMINING.lock();

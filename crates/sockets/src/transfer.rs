@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use cordage_stream::cursors::Cursors;
 use cordage_stream::{Reading, Reason, Sent, Sink, Source, Wire, now};
 use libc::{MSG_DONTWAIT, MSG_PEEK, iovec};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::Timeout;
 
-use crate::border::{SavedErrno, checked, inside};
+use crate::border::{SavedErrno, checked, inside, restarts};
 use crate::buffers::Buffers;
 use crate::connection::{Connection, Orphans};
-use crate::wait::{self, Sleep, Waiter};
-use crate::{courier, hidden, process, table};
+use crate::wait::{self, Sleep, Spinner};
+use crate::{courier, distant, hidden, process, table};
 
 /// The flags that a channel can honour or ignore.
 const RECEIVE_FLAGS: c_int = MSG_DONTWAIT
@@ -58,8 +59,12 @@ impl Read<'_> {
     #[inline]
     fn attempt(&mut self) -> Result<usize> {
         let result = inside(|| {
-            let mut socket = self.connection.socket(self.fd, 0);
-            self.connection.channel.receive(&mut socket, &mut self.buffers, self.how)
+            let (mut socket, channel) =
+                (self.connection.socket(self.fd, 0), &self.connection.channel);
+            socket.link.filter(|_| !channel.is_readable()).inspect(|link| link.station.attend(1));
+            let result = channel.receive(&mut socket, &mut self.buffers, self.how);
+            socket.link.inspect(|link| link.report(false));
+            result
         });
         match result.unwrap_or(Err(Errno::IO)) {
             Err(Errno::AGAIN) => Ok(0),
@@ -86,8 +91,11 @@ impl Read<'_> {
             return Err(Errno::INTR);
         }
         loop {
-            let time = if partial { left() } else { None };
-            wait::sleep(&mut Doze { read: self, partial }, Sleep { time, ..Sleep::NONE })?;
+            if self.connection.link.is_some() {
+                self.doze_distant(left(), partial)?;
+            } else {
+                self.doze(partial.then(&mut left))?;
+            }
             // Another thread may have closed the descriptor meanwhile.
             connection(self.fd)
                 .filter(|it| std::ptr::eq(&**it, self.connection))
@@ -97,9 +105,59 @@ impl Read<'_> {
             }
         }
     }
+
+    /// Sleeps in a peek, so that timeouts, signals and cancellation are the kernel's own. After a part
+    /// has been read it is a poll instead, for the time that is `left`.
+    fn doze(&self, left: Option<Option<Duration>>) -> Result<()> {
+        /// Ends the sleep when the thread is cancelled too.
+        struct Asleep<'a>(&'a Cursors);
+        impl Drop for Asleep<'_> {
+            fn drop(&mut self) {
+                self.0.wake();
+            }
+        }
+
+        let (fd, channel) = (self.fd, &self.connection.channel);
+        channel.incoming().sleep();
+        let asleep = Asleep(channel.incoming());
+        if self.is_ready() {
+            return Ok(());
+        }
+        let result = match left {
+            Some(time) => await_socket(fd, libc::POLLIN, time),
+            // SAFETY: the buffer has one byte.
+            None => {
+                checked(unsafe { hidden::recv::call(fd, [0u8].as_mut_ptr().cast(), 1, MSG_PEEK) })
+            }
+        };
+        drop(asleep);
+        match result {
+            Err(error) if error != Errno::INTR && channel.is_readable() => channel.defer(error),
+            result => _ = result?,
+        }
+        Ok(())
+    }
+
+    /// A poll does not say which signal ended it, so the call restarts if every handler asks for that.
+    fn doze_distant(&self, time: Option<Duration>, partial: bool) -> Result<()> {
+        let sleep = Sleep { time, ..Sleep::NONE };
+        match distant::sleep(vec![distant::readable(self.fd)], sleep, || self.is_ready()) {
+            Ok(false) => Err(Errno::AGAIN),
+            Err(Errno::INTR) if !partial && time.is_none() && restarts(|_| true) == Some(true) => {
+                Ok(())
+            }
+            result => result.map(drop),
+        }
+    }
+
+    /// Bytes that wait for one of TCP's are no reason to stay awake.
+    fn is_ready(&self) -> bool {
+        let cursors = self.connection.channel.incoming();
+        cursors.unread().is_some_and(|unread| unread.anchor <= cursors.taken())
+    }
 }
 
-impl Waiter for Read<'_> {
+impl Spinner for Read<'_> {
     fn is_hopeful(&self) -> bool {
         self.connection.channel.may_receive()
     }
@@ -111,59 +169,6 @@ impl Waiter for Read<'_> {
 
     fn look(&mut self, _: Sleep) -> Result<usize> {
         self.attempt()
-    }
-
-    fn park(&mut self) -> bool {
-        let cursors = self.connection.channel.incoming();
-        cursors.sleep();
-        // Bytes that wait for one of TCP's are no reason to stay awake.
-        cursors.unread().is_none_or(|unread| unread.anchor > cursors.taken())
-    }
-
-    fn unpark(&mut self) {
-        self.connection.channel.incoming().wake();
-    }
-}
-
-/// A read's sleep. It is a peek, so timeouts, signals and cancellation are the kernel's own.
-struct Doze<'a, 'b> {
-    read: &'a mut Read<'b>,
-    partial: bool,
-}
-
-impl Waiter for Doze<'_, '_> {
-    fn is_hopeful(&self) -> bool {
-        false
-    }
-
-    fn glance(&mut self) -> Result<usize> {
-        Ok(0)
-    }
-
-    fn look(&mut self, sleep: Sleep) -> Result<usize> {
-        let (fd, channel) = (self.read.fd, &self.read.connection.channel);
-        if sleep.time == Some(Duration::ZERO) && channel.is_readable() {
-            return Ok(1);
-        }
-        if self.partial {
-            return await_socket(fd, libc::POLLIN, sleep.time);
-        }
-        // SAFETY: the buffer has one byte.
-        match checked(unsafe { hidden::recv::call(fd, [0u8].as_mut_ptr().cast(), 1, MSG_PEEK) }) {
-            Err(error) if error != Errno::INTR && channel.is_readable() => {
-                channel.defer(error);
-                Ok(1)
-            }
-            result => result,
-        }
-    }
-
-    fn park(&mut self) -> bool {
-        self.read.park()
-    }
-
-    fn unpark(&mut self) {
-        self.read.unpark();
     }
 }
 
@@ -259,7 +264,8 @@ pub unsafe fn send(
     // SAFETY: the caller's promise.
     let buffers = unsafe { Buffers::new(fd, parts, count, false) };
     match buffers.filter(|_| plain && flags & !SEND_FLAGS == 0 && takes_ring(&connection)) {
-        Some(mut buffers) => match (SavedErrno::new(), write(fd, &connection, &mut buffers, flags)) {
+        Some(mut buffers) => match (SavedErrno::new(), write(fd, &connection, &mut buffers, flags))
+        {
             (errno, Err(Errno::NOTSOCK)) => {
                 errno.restore();
                 table::close(fd);
@@ -303,7 +309,7 @@ fn await_room(fd: c_int, connection: &Connection, flags: c_int) -> Result<usize>
         await_socket(fd, libc::POLLOUT, socket.timeout(Timeout::Send)),
         socket.timeout(Timeout::Send),
     ) {
-        (Err(Errno::INTR), None) if crate::border::restarts(|_| true) != Some(false) => Ok(0),
+        (Err(Errno::INTR), None) if restarts(|_| true) != Some(false) => Ok(0),
         (result, _) => result,
     }
 }

@@ -9,6 +9,7 @@ use libc::{sigset_t, timespec};
 use rustix::io::Result;
 
 use crate::border::HeldSignals;
+use crate::distant;
 
 thread_local! {
     static PATIENCE: Cell<Patience> = const { Cell::new(Patience::NEW) };
@@ -37,7 +38,7 @@ pub fn to_timespec(time: Duration) -> timespec {
 
 /// What one of the program's calls is waiting for. Each method that returns a count gives the call's
 /// result, or zero to go on.
-pub trait Waiter {
+pub trait Spinner {
     /// Whether any ring could have something soon.
     fn is_hopeful(&self) -> bool;
 
@@ -46,11 +47,20 @@ pub trait Waiter {
 
     /// Looks at the rings and asks the kernel, which may sleep.
     fn look(&mut self, sleep: Sleep) -> Result<usize>;
+}
 
+/// The same, for a call that sleeps on several descriptors.
+pub trait Waiter: Spinner {
     /// Has new bytes wake the kernel's sleep. False if there is something in a ring already.
     fn park(&mut self) -> bool;
 
     fn unpark(&mut self);
+
+    /// If any of the rings is written over the fabric, which wakes no socket: the descriptors to sleep on.
+    fn distant(&mut self) -> Option<Vec<libc::pollfd>>;
+
+    /// Whether a ring has something.
+    fn is_ready(&mut self) -> bool;
 }
 
 /// Unparks when the thread is cancelled too.
@@ -66,7 +76,7 @@ impl<W: Waiter> Drop for Parked<'_, W> {
 /// are held, so that none slips in between the spin and the sleep without interrupting the call.
 #[inline]
 pub fn spin(
-    waiter: &mut impl Waiter,
+    waiter: &mut impl Spinner,
     limit: Option<Duration>,
     signals: &mut Option<HeldSignals>,
 ) -> Result<usize> {
@@ -79,6 +89,7 @@ pub fn spin(
         return Ok(0);
     };
     let result = loop {
+        distant::attend(1);
         let found = match spin.turn() {
             Turn::Look => waiter.glance(),
             Turn::Pause => {
@@ -97,15 +108,20 @@ pub fn spin(
 }
 
 /// Sleeps once, unless a ring has something.
-pub fn sleep(waiter: &mut impl Waiter, sleep: Sleep) -> Result<usize> {
+fn sleep(waiter: &mut impl Waiter, sleep: Sleep) -> Result<usize> {
     let may_sleep = waiter.park();
     let parked = Parked(waiter);
+    if let Some(fds) = parked.0.distant() {
+        distant::sleep(fds, sleep, || parked.0.is_ready())?;
+        return parked.0.look(Sleep::NONE);
+    }
     parked.0.look(if may_sleep { sleep } else { Sleep::NONE })
 }
 
 /// The whole of a `poll`, `select` or `epoll_wait`.
 #[inline]
 pub fn wait(waiter: &mut impl Waiter, asked: Sleep) -> Result<usize> {
+    distant::attend(32);
     let found = waiter.look(Sleep::NONE)?;
     if found != 0 {
         return Ok(found);

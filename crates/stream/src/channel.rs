@@ -17,6 +17,7 @@ pub struct Channel {
     pub(crate) home: &'static Home,
     /// The index of the lane that it writes.
     pub(crate) end: usize,
+    pub(crate) distant: bool,
 }
 
 /// How much of the stream had arrived, and by which way, when a reader was told of it.
@@ -68,6 +69,17 @@ impl Channel {
     pub fn is_usable(&self) -> bool {
         let head = &self.layout.front.head;
         head.paired.load(Acquire) != 0 && head.retired.load(Relaxed) == 0
+    }
+
+    /// Whether the other end is reached over the fabric, and so is played by a [`Mirror`](crate::Mirror).
+    #[inline]
+    pub fn is_distant(&self) -> bool {
+        self.distant
+    }
+
+    /// Why it was given up, if it was.
+    pub fn retired(&self) -> Option<Reason> {
+        Reason::from_number(self.layout.front.head.retired.load(SeqCst))
     }
 
     /// Whether a write might use the ring.
@@ -128,12 +140,13 @@ impl Channel {
         if head.retired.compare_exchange(0, reason.number(), SeqCst, Relaxed).is_ok() {
             self.home.count(reason);
         }
-        self.layout.front.lanes.iter().for_each(|lane| lane.terms.invited.store(0, SeqCst));
+        self.outbound().terms.invited.store(0, SeqCst);
+        self.withdraw_invitation();
     }
 
     /// Asks the writer to send what is unread by TCP, if anything is.
     pub fn summon(&self) {
-        if self.is_readable() {
+        if self.is_readable() && !self.distant {
             self.inbound().terms.wanted.store(1, SeqCst);
             self.home.summon();
         }
@@ -141,8 +154,15 @@ impl Channel {
 
     /// Has this end's bytes come by TCP until it next reads, those that are unread now included.
     pub fn turn_away(&self) {
-        self.inbound().terms.invited.store(0, SeqCst);
+        self.withdraw_invitation();
         self.summon();
+    }
+
+    /// A distant writer goes on until it hears of this, so it is the one to say when it has stopped.
+    fn withdraw_invitation(&self) {
+        if !self.distant {
+            self.inbound().terms.invited.store(0, SeqCst);
+        }
     }
 
     /// After [`Channel::turn_away`]: waits until the ring is empty, `deadline` passes, or the writer

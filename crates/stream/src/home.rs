@@ -127,7 +127,16 @@ impl Home {
         if fresh && self.totals.made.fetch_add(1, Relaxed) % SWEEP_EVERY == SWEEP_EVERY - 1 {
             self.sweep();
         }
-        Ok(Channel { layout, home: self, end })
+        Ok(Channel { layout, home: self, end, distant: false })
+    }
+
+    /// Makes a channel for a socket whose other end is reached over the fabric. One process has it.
+    pub fn join_distant(&'static self, cookie: u64, inode: u64) -> io::Result<Channel> {
+        let channel = self.join(Ends { ours: cookie, theirs: u64::MAX, inode, stranger: true })?;
+        match channel.layout.front.head.distant.swap(1, SeqCst) {
+            0 => Ok(Channel { distant: true, ..channel }),
+            _ => Err(io::ErrorKind::AlreadyExists.into()),
+        }
     }
 
     /// The channel that another holder of this socket has joined, if one has.
@@ -135,7 +144,8 @@ impl Home {
         let layout = self.hold(cookie, OFlags::empty()).ok()?;
         let head = &layout.front.head;
         let end = head.cookies.iter().position(|found| found.load(SeqCst) == cookie)?;
-        (head.inodes[end].load(SeqCst) != 0).then_some(Channel { layout, home: self, end })
+        let joined = head.inodes[end].load(SeqCst) != 0 && head.cookies[1].load(SeqCst) != u64::MAX;
+        joined.then_some(Channel { layout, home: self, end, distant: false })
     }
 
     /// Removes a channel if nobody holds it.

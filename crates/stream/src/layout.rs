@@ -12,6 +12,8 @@ pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"cdgtcp\0\x01");
 /// A ring starts in the channel's first page, so that is all that an idle connection takes.
 pub(crate) const SMALL: u64 = 1024;
 pub(crate) const LARGE: u64 = 512 << 10;
+/// The one size of a ring that is written over the fabric.
+pub(crate) const DISTANT: u64 = 256 << 10;
 
 /// One direction.
 #[derive(Debug)]

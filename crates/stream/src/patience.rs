@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
+use crate::now;
 
 /// Longer than a sleeping peer takes to wake and answer, or two sleepers would never both be awake.
 const LONGEST: Duration = Duration::from_micros(150);
@@ -17,13 +17,6 @@ const SLOW_WITHIN: Duration = Duration::from_millis(20);
 const SLEEPY_FOR: Duration = Duration::from_millis(100);
 /// Each spin in vain doubles the number of waits that go without, up to this.
 const MOST_SKIPPED: u32 = 127;
-
-/// `CLOCK_MONOTONIC`.
-#[inline]
-pub fn now() -> Duration {
-    let time = clock_gettime(ClockId::Monotonic);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
 
 /// What a thread has learned about whether spinning pays.
 #[derive(Clone, Copy, Debug, Default)]

@@ -42,6 +42,7 @@ reasons! {
     Resources "resources" "there was no memory or thread for a channel",
     Unread "unread" "bytes lay unread, so the reader is slow or does not call through libc",
     Policy "policy" "the daemon does not let the two ends share memory or reach each other",
+    Broken "broken" "its connection over the fabric failed",
 }
 
 impl Reason {

@@ -52,6 +52,7 @@ impl Channel {
         lane.cursors.set_taken(taken.max(lane.cursors.taken()));
         reader.invited_at.store(reads, Relaxed);
         lane.terms.invited.store(1, SeqCst);
+        wire.invite();
         true
     }
 

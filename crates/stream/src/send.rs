@@ -6,8 +6,8 @@ use std::time::Duration;
 use cordage_ring::{Bytes, Space};
 use rustix::thread::futex::{self, Flags};
 
-use crate::layout::{LARGE, SMALL};
-use crate::{Channel, Patience, Source, Turn, Wire, now};
+use crate::layout::{DISTANT, LARGE, SMALL};
+use crate::{Channel, Patience, Reclaimed, Source, Turn, Wire, now};
 
 /// A write up to this size is its own doorbell: if the reader sleeps, all of it goes by TCP.
 const WHOLE: usize = 4096;
@@ -86,13 +86,14 @@ impl Channel {
     }
 
     /// Gives back the memory of a ring that has grown. False if it is in use.
-    pub fn shrink(&self) -> bool {
+    pub fn shrink(&self, wire: &mut impl Wire) -> bool {
         let (held, cursors) = (self.outbound().writing.try_lock(), self.outgoing());
         let idle = held.is_some() && cursors.pending() == 0;
         if idle && cursors.size() > SMALL {
             let ring = self.layout.ring(self.end, cursors.size());
             cursors.set_size(SMALL);
             self.layout.discard(ring);
+            wire.forward();
         }
         idle
     }
@@ -120,14 +121,16 @@ impl Channel {
             return Err(Stop::Declined);
         }
         let rest = source.left().saturating_sub(TURN);
-        let mut capacity = self.open(wire, source, 0)?;
+        let mut capacity = self.open(wire, source, if self.distant { DISTANT } else { 0 })?;
         while source.left() > rest {
             let reads = lane.reader.reads.load(SeqCst);
             let free = capacity.saturating_sub(cursors.pending());
             // A small write goes in whole, as it would into the socket.
             if free >= source.left().min(WHOLE).min(capacity as usize) as u64 {
                 let len = free.min(CHUNK).min(source.left() as u64) as usize;
-                if self.put(source, len) || lane.terms.invited.load(SeqCst) == 0 {
+                let missed = self.put(source, len);
+                wire.forward();
+                if missed || lane.terms.invited.load(SeqCst) == 0 {
                     // The reader fell asleep or left meanwhile, and may have missed those.
                     if !self.recall_locked(wire) {
                         return Ok(());
@@ -157,8 +160,12 @@ impl Channel {
         cursors.publish(head.wrapping_add(len as u64))
     }
 
+    fn largest(&self) -> u64 {
+        if self.distant { DISTANT } else { LARGE }
+    }
+
     fn can_grow(&self, size: u64) -> bool {
-        size <= LARGE && self.layout.populate(self.layout.ring(self.end, size)).is_ok()
+        size <= self.largest() && self.layout.populate(self.layout.ring(self.end, size)).is_ok()
     }
 
     /// Makes the ring the stream's continuation, and returns how much it may hold. An empty one grows
@@ -188,7 +195,7 @@ impl Channel {
             }
             self.move_anchor(wire)?;
         }
-        let wanted = least.max(2 * source.left() as u64).min(LARGE);
+        let wanted = least.max(2 * source.left() as u64).min(self.largest());
         if empty && wanted > cursors.size().max(SMALL) {
             let size = wanted.max(4096).next_power_of_two();
             if self.can_grow(size) {
@@ -196,6 +203,9 @@ impl Channel {
             } else if least != 0 {
                 return Err(Stop::Declined);
             }
+        }
+        if self.distant && cursors.size() != DISTANT {
+            return Err(Stop::Declined);
         }
         if asleep && cursors.has_sleepers() {
             self.ring_bell(wire, source, capacity())?;
@@ -219,6 +229,8 @@ impl Channel {
             }
             match std::mem::replace(&mut pushed, true) {
                 false => wire.push(),
+                // A distant reader says nothing of what it reads from TCP.
+                true if self.distant => return Err(Stop::Declined),
                 true => self.await_read(wire, reads)?,
             }
         }
@@ -253,6 +265,15 @@ impl Channel {
     fn await_read(&self, wire: &mut impl Wire, reads: u32) -> Result<(), Stop> {
         let lane = self.outbound();
         let moved = || lane.reader.reads.load(SeqCst) != reads;
+        if self.distant {
+            // It may be the tenant's rate that holds the bytes back, and TCP is no way round that.
+            wire.hold_signals();
+            let heard = wire.await_reader(|| moved() || !self.may_send());
+            return match wire.is_signalled() && wire.is_blocking() && !moved() {
+                true => Err(Stop::Signalled),
+                false => (heard && self.may_send()).then_some(()).ok_or(Stop::Declined),
+            };
+        }
         let start = now();
         if let Some(mut spin) = { Patience::NEW }.spin(Some(Duration::from_micros(50))) {
             while !moved() {
@@ -301,10 +322,16 @@ impl Channel {
             // Later bytes are in the socket already, so these can only be read from the ring.
             return true;
         }
+        match wire.reclaim() {
+            Reclaimed::Yes => {}
+            Reclaimed::Later => return false,
+            Reclaimed::Lost => wire.abort(),
+        }
         let unread = cursors.begin_recall();
         let pieces = self.layout.bytes(self.end, unread, unread.len.min(LARGE) as usize);
         let sent = if unread.len == 0 { 0 } else { wire.send(pieces) as u64 };
         cursors.end_recall(unread, sent);
+        wire.release(sent);
         // What has just been queued took some of the room, so it is measured again.
         self.forget_room();
         sent == unread.len || wire.sending().is_none()

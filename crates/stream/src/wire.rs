@@ -14,7 +14,18 @@ pub struct Sending {
     pub established: bool,
 }
 
-/// The kernel's end of the connection, for the length of one call. No method waits.
+/// Whether the unread bytes are the writer's to send again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reclaimed {
+    /// They are, from the tail on.
+    Yes,
+    /// The reader does not answer.
+    Later,
+    /// Nobody can say which of them arrived.
+    Lost,
+}
+
+/// The kernel's end of the connection, and the fabric's if it is distant, for the length of one call.
 pub trait Wire {
     /// `None` if nothing can be sent.
     fn sending(&mut self) -> Option<Sending>;
@@ -43,6 +54,24 @@ pub trait Wire {
 
     /// Whether a handler is waiting to run.
     fn is_signalled(&mut self) -> bool;
+
+    /// Tells a distant writer that it may use the ring.
+    fn invite(&mut self);
+
+    /// Sends a distant reader what has been put in the ring.
+    fn forward(&mut self);
+
+    /// Waits until `moved`, which a distant reader brings about. False if it has stopped.
+    fn await_reader(&mut self, moved: impl Fn() -> bool) -> bool;
+
+    /// Stops a distant reader's reading, until [`Wire::release`].
+    fn reclaim(&mut self) -> Reclaimed;
+
+    /// Tells it how many of the unread bytes have gone by TCP.
+    fn release(&mut self, sent: u64);
+
+    /// Resets the connection.
+    fn abort(&mut self);
 }
 
 /// The bytes of a write.

@@ -71,7 +71,8 @@ pub struct Options {
 /// Returns only if the program could not be started.
 pub fn run(options: Options) -> Result<Infallible> {
     let (name, arguments) = options.command.split_first().expect("clap requires a program");
-    let program = Program::find(name)?;
+    // A TCP program that cannot be accelerated still works.
+    let program = Program::find(name, !options.sockets.sockets)?;
     let mut command = Command::new(program.path());
     command.arg0(name).args(arguments);
     // A verb can only return an error number, so this is the place to say what is wrong.

@@ -24,14 +24,15 @@ pub struct Program {
 }
 
 impl Program {
-    /// Looks `name` up as a shell would.
-    pub fn find(name: &OsStr) -> Result<Self, Refusal> {
+    /// Looks `name` up as a shell would. One that takes no preload is refused if it `needs_preload`.
+    pub fn find(name: &OsStr, needs_preload: bool) -> Result<Self, Refusal> {
         let refuse = |reason| Refusal { program: name.to_owned(), reason };
         let path = locate(name).map_err(refuse)?;
         let image = interpreter(&path).unwrap_or_else(|| path.clone());
         let elf = Elf::read(&image);
         match &elf {
             Some(elf) if !elf.native => Err(refuse(Reason::Foreign)),
+            _ if !needs_preload => Ok(Self { path, image, elf }),
             Some(elf) if !elf.dynamic => Err(refuse(Reason::Static)),
             _ if changes_identity(&image) => Err(refuse(Reason::SetId)),
             _ => Ok(Self { path, image, elf }),

@@ -23,7 +23,7 @@ const MOST_USES: u32 = 60_000;
 pub struct Launch {
     /// Carry the program's TCP connections over the fabric, where the peer does the same
     #[arg(long)]
-    sockets: bool,
+    pub sockets: bool,
 }
 
 /// Where this user's channels are. A daemon's directory is not its clients' to write.

@@ -177,6 +177,10 @@ impl Interests {
             merged: 0,
         });
         self.hot.extend(armed.then_some(fd));
+        if self.sleepers != 0 && link.connection.link.is_some() {
+            // The sleeper is not listening to the fabric.
+            link.connection.link.as_ref().inspect(|link| link.dismiss(true));
+        }
         if !armed || self.sleepers != 0 {
             link.set_parked(true);
             link.connection.channel.summon();
@@ -212,6 +216,12 @@ impl Interests {
             link.active = self.clock;
             self.hot.extend((!std::mem::replace(&mut link.hot, true)).then_some(fd));
         }
+        let is_distant = |fd: &c_int| {
+            let link = self.by_fd[*fd as usize].as_ref().and_then(|it| it.link.as_ref());
+            !counted && link.is_some_and(|link| link.connection.channel.is_distant())
+        };
+        let parents: Vec<_> = self.hot.iter().copied().filter(is_distant).collect();
+        parents.into_iter().for_each(|fd| self.remove(fd));
     }
 
     pub fn is_plain(&self) -> bool {
@@ -226,6 +236,10 @@ impl Interests {
     pub fn is_hopeful(&self) -> bool {
         self.sleepers == 0
             && self.hot_links().any(|(_, link)| link.connection.channel.may_receive())
+    }
+
+    pub fn has_distant(&self) -> bool {
+        self.hot_links().any(|(_, link)| link.connection.link.is_some())
     }
 
     pub fn is_ready(&self) -> bool {
@@ -298,7 +312,8 @@ impl Interests {
             } else if self.clock > link.active + COOL_AFTER {
                 link.set_parked(true);
                 link.active = self.clock;
-                if link.connection.channel.is_readable() {
+                // A distant writer does not see who is parked.
+                if link.connection.channel.is_readable() || link.connection.link.is_some() {
                     link.set_parked(self.sleepers != 0);
                 } else {
                     link.hot = false;

@@ -14,8 +14,8 @@ use rustix::io::Result;
 use self::interests::{Events, Interests};
 use crate::border::{SavedErrno, checked, inside};
 use crate::connection::Connection;
-use crate::wait::{self, Sleep, Waiter};
-use crate::{hidden, process, table};
+use crate::wait::{self, Sleep, Spinner, Waiter};
+use crate::{distant, hidden, process, table};
 
 /// One of the kernel's sets, which may have several descriptors.
 pub struct Set(Lock<Interests>);
@@ -146,7 +146,7 @@ impl Wait {
     }
 }
 
-impl Waiter for Wait {
+impl Spinner for Wait {
     fn is_hopeful(&self) -> bool {
         self.hopeful
     }
@@ -164,6 +164,16 @@ impl Waiter for Wait {
             0 if had_some => self.ask(Sleep::NONE).map(|found| self.merge(found)),
             found => Ok(found),
         }
+    }
+}
+
+impl Waiter for Wait {
+    fn distant(&mut self) -> Option<Vec<libc::pollfd>> {
+        self.with(|interests| interests.has_distant()).then(|| vec![distant::readable(self.fd)])
+    }
+
+    fn is_ready(&mut self) -> bool {
+        self.with(|interests| interests.is_ready())
     }
 
     fn park(&mut self) -> bool {
