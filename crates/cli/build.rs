@@ -33,8 +33,12 @@ fn main() {
     run(library("bridge.so", STOCK_LIBRARY).args(empty).arg("placeholder.so"));
     run(library("stub.so", STOCK_LIBRARY).args(empty));
 
+    let calls = read_headers(&out);
+    fs::write(out.join("libcordage.c"), stub_source(&calls)).unwrap();
+    run(library("libcordage.so", "libcordage.so.1").args(["-fPIC", "libcordage.c"]));
+
     let archive = compile("cordage-verbs", &out);
-    fs::write(out.join("verbs.map"), version_script()).unwrap();
+    fs::write(out.join("verbs.map"), version_script(&calls)).unwrap();
     run(library("verbs.so", "libibverbs.so.1")
         .arg("-Wl,--whole-archive")
         .arg(archive)
@@ -96,8 +100,32 @@ fn compile(package: &str, out: &Path) -> PathBuf {
     archive
 }
 
+/// Lists the headers of libcordage for embedding, and returns the calls that they declare.
+fn read_headers(out: &Path) -> Vec<String> {
+    let directory = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("../../include/cordage");
+    watch(&directory);
+    let mut paths: Vec<_> = directory.read_dir().unwrap().map(|it| it.unwrap().path()).collect();
+    paths.sort();
+    let (mut list, mut calls) = (String::new(), Vec::new());
+    for path in paths {
+        writeln!(list, "({:?}, include_bytes!({path:?})),", path.file_name().unwrap()).unwrap();
+        let name = |line: &str| Some(line.strip_prefix("int ")?.split_once('(')?.0.to_owned());
+        calls.extend(fs::read_to_string(path).unwrap().lines().filter_map(name));
+    }
+    fs::write(out.join("headers.rs"), format!("&[{list}]")).unwrap();
+    calls
+}
+
+/// libcordage as a program finds it outside `cordage run`.
+fn stub_source(calls: &[String]) -> String {
+    let start = "#include <errno.h>\nconst char *cordage_error(void) \
+                 { return \"the program must be started by `cordage run`\"; }\n";
+    let stub = |name| format!("int {name}(void) {{ return errno = ENODEV; }}\n");
+    calls.iter().map(stub).fold(start.to_owned(), |source, stub| source + &stub)
+}
+
 /// Gives each verb its version. The libc hooks get none, so that they match every version.
-fn version_script() -> String {
+fn version_script(calls: &[String]) -> String {
     let mut script = String::new();
     for minor in PUBLIC_NODES {
         let node = format!("IBVERBS_1.{minor}");
@@ -110,6 +138,7 @@ fn version_script() -> String {
     for number in PRIVATE_NODES {
         writeln!(script, "IBVERBS_PRIVATE_{number} {{}};").unwrap();
     }
+    writeln!(script, "CORDAGE_1 {{ global: cordage_error; {}; }};", calls.join("; ")).unwrap();
     script + &format!("CORDAGE_PRIVATE {{ local: {PRIVATE_SYMBOLS} }};\n")
 }
 

@@ -9,6 +9,7 @@ mod fault;
 mod metrics;
 mod policy;
 mod run;
+mod sdk;
 mod sched;
 mod status;
 mod top;
@@ -48,6 +49,8 @@ enum Command {
     Daemon(daemon::Options),
     /// Check, show or reload the policy, and suspend or cut off tenants
     Policy(policy::Options),
+    /// Write the headers, library and pkg-config file of cordage's C API
+    Sdk(sdk::Options),
     /// Schedule a program's processes by an agent, or be that agent
     Sched(sched::Options),
     /// Make the certificates and configs that join hosts into one fabric
@@ -90,6 +93,7 @@ fn main() -> ExitCode {
         Command::Daemon(options) => (daemon::daemon(options), 1),
         Command::Block(options) => (block::block(options), 1),
         Command::Cluster(options) => (cluster::cluster(options), 1),
+        Command::Sdk(options) => (sdk::sdk(options), 1),
         Command::Policy(options) => (policy::policy(options), 1),
         Command::Sched(options) => sched::sched(options),
     };

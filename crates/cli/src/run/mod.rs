@@ -129,6 +129,7 @@ fn inject(
     let mut tree = Tree::default();
     tree.link(SONAME, cache.store(concat!("verbs-", env!("CORDAGE_VERBS_HASH"), ".so"), VERBS)?);
     tree.link("libibverbs.so", SONAME);
+    tree.link(crate::sdk::SONAME, SONAME);
     stock::add_bridges(&mut tree, program, arguments, &search);
     view::add(&mut tree, devices);
     let directory = cache.publish(&tree)?;

@@ -46,6 +46,8 @@ fn the_exports_are_the_listed_verbs_and_hooks_on_libc() {
         }
     }
     assert!(ours.remove("ibv_query_gid_type"));
+    // libcordage's, which are those that its headers declare.
+    ours.retain(|name| !name.ends_with("CORDAGE_1"));
 
     let libc = Command::host("cc").arg("-print-file-name=libc.so.6").succeed().stdout;
     let libc = symbols(libc.trim());

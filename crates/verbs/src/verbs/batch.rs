@@ -136,7 +136,7 @@ impl Open<'_> {
     #[inline(always)]
     unsafe fn with(qp: Handle<Qp>, step: impl FnOnce(&mut Open<'_>) -> Result<()>) -> Result<()> {
         // SAFETY: the caller has started the batch, so no other thread is in it.
-        let batch = unsafe { &mut *qp.batch.get() };
+        let batch = unsafe { &mut **(*qp.batch.get()).get_or_insert_default() };
         if batch.error.is_none() {
             batch.error = step(&mut Open { qp, batch }).err();
         }
@@ -222,7 +222,8 @@ fn start(qp: Handle<Qp>) -> Result<()> {
 #[inline(always)]
 unsafe fn complete(qp: Handle<Qp>) -> Result<()> {
     // SAFETY: the caller has started the batch, so no other thread is in it.
-    let Batch { requests, pieces, bytes, error } = unsafe { &mut *qp.batch.get() };
+    let Batch { requests, pieces, bytes, error } =
+        unsafe { &mut **(*qp.batch.get()).get_or_insert_default() };
     let result = error.map_or(Ok(()), Err).and_then(|()| {
         for request in requests.iter_mut().filter(|request| request.inline.is_some()) {
             request.inline = Some(&raw const bytes[request.range.clone()]);
@@ -252,7 +253,7 @@ unsafe fn complete(qp: Handle<Qp>) -> Result<()> {
 unsafe fn end(qp: Handle<Qp>) -> Result<()> {
     // SAFETY: the caller has started the batch, and so holds the mutex if one is needed.
     unsafe {
-        let batch = &mut *qp.batch.get();
+        let batch = &mut **(*qp.batch.get()).get_or_insert_default();
         batch.requests.clear();
         batch.pieces.clear();
         batch.bytes.clear();

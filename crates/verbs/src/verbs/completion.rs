@@ -116,21 +116,7 @@ pub unsafe fn poll(cq: Handle<Cq>, max: c_int, mut into: *mut ibv_wc) -> Result<
     require(max == 0 || (max > 0 && !into.is_null()), INVALID)
         .because("the count is negative, or the array is null")?;
     let count = cq.queue.poll_with(max as usize, |completion| {
-        let converted = ibv_wc {
-            wr_id: completion.id,
-            status: completion.status as u32,
-            opcode: completion.opcode as u32,
-            vendor_err: 0,
-            byte_len: completion.len,
-            imm_data: completion.immediate,
-            qp_num: completion.qp,
-            src_qp: completion.source_qp,
-            wc_flags: completion.flags.bits().into(),
-            pkey_index: 0,
-            slid: completion.source_lid,
-            sl: completion.service_level,
-            dlid_path_bits: 0,
-        };
+        let converted = to_c(completion);
         // SAFETY: the caller has room for `max`, and this runs no more often.
         unsafe {
             into.write(converted);
@@ -138,6 +124,25 @@ pub unsafe fn poll(cq: Handle<Cq>, max: c_int, mut into: *mut ibv_wc) -> Result<
         }
     })?;
     Ok(count as c_int)
+}
+
+#[inline(always)]
+pub fn to_c(completion: &Completion) -> ibv_wc {
+    ibv_wc {
+        wr_id: completion.id,
+        status: completion.status as u32,
+        opcode: completion.opcode as u32,
+        vendor_err: 0,
+        byte_len: completion.len,
+        imm_data: completion.immediate,
+        qp_num: completion.qp,
+        src_qp: completion.source_qp,
+        wc_flags: completion.flags.bits().into(),
+        pkey_index: 0,
+        slid: completion.source_lid,
+        sl: completion.service_level,
+        dlid_path_bits: 0,
+    }
 }
 
 fn polling_verbs() -> ibv_cq_ex {

@@ -18,6 +18,7 @@ mod device_memory;
 mod domain;
 mod events;
 mod exports;
+mod native;
 mod object;
 mod post;
 mod query;

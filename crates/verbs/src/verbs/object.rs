@@ -1,10 +1,9 @@
 //! The life of the objects that programs hold pointers to.
 //!
-//! Each is the C structure, which the program reads and writes, followed by its Rust side. Its
+//! Each is its Rust side followed by the C structure, which the program reads and writes. Its
 //! context lists it, so that events can find it and closing the context can end it.
 
 use std::alloc::{Layout, alloc, dealloc};
-use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::ptr::NonNull;
@@ -23,13 +22,31 @@ pub trait Object: Sized {
     fn is_busy(&self) -> bool {
         false
     }
+
+    /// How much of the C side it has. The rest is not allocated.
+    fn c_size(&self) -> usize {
+        size_of::<Self::C>()
+    }
+
+    /// Runs when it is certain to be destroyed, while its pointer is still good.
+    fn leave(&self) {}
 }
 
+/// Never borrowed as a whole, since its end may be missing.
 #[repr(C)]
 struct Shell<T: Object> {
-    c: UnsafeCell<T::C>,
     /// Taken when the context is closed. As with a real device, the memory then stays allocated.
-    body: UnsafeCell<Option<Body<T>>>,
+    body: Option<Body<T>>,
+    c: T::C,
+}
+
+impl<T: Object> Shell<T> {
+    const C_OFFSET: usize = std::mem::offset_of!(Self, c);
+
+    fn layout(value: &T) -> Layout {
+        let layout = Layout::from_size_align(Self::C_OFFSET + value.c_size(), align_of::<Self>());
+        layout.expect("it is no larger than a shell")
+    }
 }
 
 struct Body<T> {
@@ -37,8 +54,8 @@ struct Body<T> {
     tag: u64,
     /// Cloned by each object that uses this one.
     users: Arc<()>,
-    _uses: Vec<Arc<()>>,
-    allocator: Option<Allocator>,
+    _uses: Box<[Arc<()>]>,
+    allocator: Option<Box<Allocator>>,
 }
 
 /// A live object of ours, for the length of a call.
@@ -55,13 +72,13 @@ impl<T: Object> Copy for Handle<T> {}
 impl<T: Object, C> FromC<*mut C> for Handle<T> {
     #[inline(always)]
     unsafe fn from_c(pointer: *mut C) -> Result<Self> {
-        let shell = NonNull::new(pointer.cast::<Shell<T>>()).ok_or(INVALID)?;
-        // SAFETY: every object begins with its context, and one of our context's is a shell.
-        let live =
-            unsafe { Context::is_ours(*pointer.cast()) && (*shell.as_ref().body.get()).is_some() };
-        require(live, INVALID)
-            .because("an object is another device's, or its context has been closed")
-            .map(|()| Self(shell))
+        require(!pointer.is_null(), INVALID)?;
+        let shell = pointer.wrapping_byte_sub(Shell::<T>::C_OFFSET).cast::<Shell<T>>();
+        // SAFETY: every object begins with its context, and one of our context's is in a shell.
+        unsafe {
+            require(Context::is_ours(*pointer.cast()) && (*shell).body.is_some(), INVALID)?;
+            Ok(Self(NonNull::new_unchecked(shell)))
+        }
     }
 }
 
@@ -85,18 +102,18 @@ impl<T: Object> Handle<T> {
     #[inline(always)]
     fn body(&self) -> &Body<T> {
         // SAFETY: `from_c` saw the body, and the program does not destroy what it is using.
-        unsafe { (*self.0.as_ref().body.get()).as_ref().unwrap_unchecked() }
+        unsafe { (*self.0.as_ptr()).body.as_ref().unwrap_unchecked() }
     }
 
     /// The pointer that the program has.
     #[inline(always)]
     pub fn c(self) -> *mut T::C {
-        self.0.as_ptr().cast()
+        self.0.as_ptr().wrapping_byte_add(Shell::<T>::C_OFFSET).cast()
     }
 
     pub fn context(&self) -> &Context {
         // SAFETY: the object begins with its context, which is ours and outlives it.
-        unsafe { Context::containing(*self.0.as_ptr().cast()) }
+        unsafe { Context::containing(*self.c().cast()) }
     }
 
     /// What its events carry.
@@ -115,13 +132,15 @@ impl<T: Object> Handle<T> {
         if !context.device.is_inherited() {
             require(Arc::strong_count(&self.body().users) == 1 && !self.is_busy(), BUSY)?;
             context.objects.remove(self.tag());
+            self.leave();
         }
+        let layout = Shell::layout(&*self);
         // SAFETY: nothing refers to the shell any more, and it came from this allocator.
         unsafe {
-            let body = (*self.0.as_ref().body.get()).take();
-            match body.as_ref().and_then(|body| body.allocator) {
+            let body = (*self.0.as_ptr()).body.take();
+            match body.as_ref().and_then(|body| body.allocator.as_deref()) {
                 Some(allocator) => allocator.free(self.0.as_ptr().cast()),
-                None => dealloc(self.0.as_ptr().cast(), Layout::new::<Shell<T>>()),
+                None => dealloc(self.0.as_ptr().cast(), layout),
             }
         }
         Ok(())
@@ -172,31 +191,32 @@ impl<'a> Draft<'a> {
     /// Hands the object to the program. The context pointer of `c` is filled in here.
     pub fn finish<T: Object>(self, c: T::C, value: T) -> Result<*mut T::C> {
         let Self { context, tag, uses, allocator } = self;
-        let layout = Layout::new::<Shell<T>>();
+        let (layout, c_size) = (Shell::layout(&value), value.c_size());
         let given = allocator.and_then(|allocator| allocator.allocate(layout));
         // SAFETY: a shell is not empty.
         let shell = given.unwrap_or_else(|| unsafe { alloc(layout) }).cast::<Shell<T>>();
         require(!shell.is_null(), NO_MEMORY)?;
-        let allocator = allocator.filter(|_| given.is_some());
-        let body = Body { value, tag, users: Arc::default(), _uses: uses, allocator };
-        // SAFETY: the memory is fresh and has the shell's layout.
+        let allocator = allocator.filter(|_| given.is_some()).map(Box::new);
+        let body = Body { value, tag, users: Arc::default(), _uses: uses.into(), allocator };
+        let place = shell.wrapping_byte_add(Shell::<T>::C_OFFSET).cast::<c_void>();
+        // SAFETY: the memory is fresh, and has room for the body and that much of the C side.
         unsafe {
-            shell.write(Shell { c: c.into(), body: Some(body).into() });
-            shell.cast::<*mut ibv_context>().write(context.c());
+            (&raw mut (*shell).body).write(Some(body));
+            place.cast::<u8>().copy_from((&raw const c).cast(), c_size);
+            place.cast::<*mut ibv_context>().write(context.c());
         }
-        let entry = Entry { shell: shell.cast(), end: end::<T>, unacknowledged: 0 };
-        context.objects.lock().insert(tag, entry);
-        Ok(shell.cast())
+        context.objects.lock().insert(tag, Entry { c: place, end: end::<T>, unacknowledged: 0 });
+        Ok(place.cast())
     }
 }
 
-unsafe fn end<T: Object>(shell: *mut c_void) {
-    // SAFETY: the entry was made with this shell and this type.
-    unsafe { *(*shell.cast::<Shell<T>>()).body.get() = None }
+unsafe fn end<T: Object>(c: *mut c_void) {
+    // SAFETY: the entry was made with this type, for the C side of a shell.
+    unsafe { (*c.byte_sub(Shell::<T>::C_OFFSET).cast::<Shell<T>>()).body = None }
 }
 
 struct Entry {
-    shell: *mut c_void,
+    c: *mut c_void,
     end: unsafe fn(*mut c_void),
     unacknowledged: u32,
 }
@@ -221,7 +241,7 @@ impl Objects {
         let mut entries = self.lock();
         let entry = entries.get_mut(&tag)?;
         entry.unacknowledged = entry.unacknowledged.saturating_add(1);
-        Some(entry.shell)
+        Some(entry.c)
     }
 
     pub fn acknowledge(&self, tag: u64, events: u32) {
@@ -247,7 +267,7 @@ impl Objects {
     pub fn end_all(&self) -> bool {
         let entries = std::mem::take(&mut *self.lock());
         // SAFETY: the shells are allocated, and the program uses none while it closes the context.
-        entries.values().rev().for_each(|entry| unsafe { (entry.end)(entry.shell) });
+        entries.values().rev().for_each(|entry| unsafe { (entry.end)(entry.c) });
         !entries.is_empty()
     }
 }

@@ -44,7 +44,11 @@ pub unsafe fn receive(
     // SAFETY: the caller's promise.
     unsafe {
         chain(first, bad, |c| {
-            qp.pair.post_receive(c.wr_id, pieces(c.sg_list, c.num_sge as usize)?)?;
+            let list = pieces(c.sg_list, c.num_sge as usize)?;
+            match &qp.role {
+                None => qp.pair.post_receive(c.wr_id, list)?,
+                Some(role) => role.post_receive(c.wr_id, list)?,
+            }
             Ok(c.next)
         })
     }

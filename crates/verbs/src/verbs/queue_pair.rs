@@ -8,6 +8,7 @@ use super::attributes::capacity_to_c;
 use super::batch::{self, Batch};
 use super::completion::Cq;
 use super::domain::{Pd, Xrcd};
+use super::native::connect::Role;
 use super::prelude::*;
 use super::shared_receive::Srq;
 
@@ -19,7 +20,8 @@ pub struct Qp {
     pub shared: bool,
     /// Whether it was made for the `ibv_wr_*` calls.
     extended: bool,
-    pub batch: UnsafeCell<Batch>,
+    pub batch: UnsafeCell<Option<Box<Batch>>>,
+    pub role: Option<Box<Role>>,
 }
 
 impl Object for Qp {
@@ -28,12 +30,27 @@ impl Object for Qp {
     fn is_busy(&self) -> bool {
         self.pair.is_in_use()
     }
+
+    fn c_size(&self) -> usize {
+        if self.extended { size_of::<batch::Table>() } else { size_of::<ibv_qp>() }
+    }
+
+    fn leave(&self) {
+        self.role.iter().for_each(|role| role.leave());
+    }
 }
 
 impl Qp {
     fn new(pair: QueuePair, service: Service) -> Self {
         let batch = UnsafeCell::default();
-        Self { pair, service, signal_all: false, shared: true, extended: false, batch }
+        Self { pair, service, signal_all: false, shared: true, extended: false, batch, role: None }
+    }
+
+    /// A port's queue pair, or one of its callers'.
+    pub fn in_role(pd: Handle<Pd>, pair: QueuePair, role: Role, state: u32) -> Result<*mut ibv_qp> {
+        let c = ibv_qp { pd: pd.c(), state, ..Default::default() };
+        Self { role: Some(Box::new(role)), ..Self::new(pair, Service::Rc) }
+            .finish(Draft::within(&pd), c)
     }
 
     fn finish(self, draft: Draft<'_>, c: ibv_qp) -> Result<*mut ibv_qp> {
@@ -91,6 +108,19 @@ unsafe fn make(
     request: &mut ibv_qp_init_attr,
     operations: Option<u64>,
 ) -> Result<*mut ibv_qp> {
+    let create = |options: &QueuePairOptions<'_>| Ok(pd.domain.queue_pair(options)?);
+    // SAFETY: the caller's promise.
+    unsafe { make_with(pd, request, operations, IBV_QPS_RESET, create) }
+}
+
+/// Makes a queue pair around the one that `create` gives, which is in `state`.
+pub unsafe fn make_with(
+    pd: Handle<Pd>,
+    request: &mut ibv_qp_init_attr,
+    operations: Option<u64>,
+    state: u32,
+    create: impl FnOnce(&QueuePairOptions<'_>) -> Result<QueuePair>,
+) -> Result<*mut ibv_qp> {
     let service = match request.qp_type {
         IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => {
             return Err(UNSUPPORTED)
@@ -118,16 +148,9 @@ unsafe fn make(
     let mut options = QueuePairOptions::new(service, &sends.queue);
     options.receives = &receives.queue;
     options.shared = shared.as_ref().map(|shared| &shared.queue);
-    options.capacity = Capacity {
-        sends: request.cap.max_send_wr,
-        receives: request.cap.max_recv_wr,
-        send_pieces: request.cap.max_send_sge,
-        receive_pieces: request.cap.max_recv_sge,
-        inline: request.cap.max_inline_data,
-    };
-    options.capacity = rounded_up(options.capacity);
+    options.capacity = capacity_from_c(&request.cap);
     (options.signal_all, options.tag) = (request.sq_sig_all != 0, draft.tag());
-    let pair = pd.domain.queue_pair(&options)?;
+    let pair = create(&options)?;
     request.cap = capacity_to_c(pair.capacity());
 
     let c = ibv_qp {
@@ -136,6 +159,7 @@ unsafe fn make(
         send_cq: request.send_cq,
         recv_cq: request.recv_cq,
         srq: request.srq,
+        state,
         ..Default::default()
     };
     let (signal_all, extended) = (options.signal_all, operations.is_some());
@@ -145,12 +169,13 @@ unsafe fn make(
 
 /// A device may give more than was asked for. This one always has room for one piece, or for
 /// as many inline bytes as a piece takes, which programs written for cards use without asking.
-fn rounded_up(asked: Capacity) -> Capacity {
+pub fn capacity_from_c(asked: &ibv_qp_cap) -> Capacity {
     Capacity {
-        send_pieces: asked.send_pieces.max(1),
-        receive_pieces: asked.receive_pieces.max(1),
-        inline: asked.inline.max(size_of::<ibv_sge>() as u32),
-        ..asked
+        sends: asked.max_send_wr,
+        receives: asked.max_recv_wr,
+        send_pieces: asked.max_send_sge.max(1),
+        receive_pieces: asked.max_recv_sge.max(1),
+        inline: asked.max_inline_data.max(size_of::<ibv_sge>() as u32),
     }
 }
 

@@ -10,7 +10,8 @@ use super::post::pieces;
 use super::prelude::*;
 use crate::border::set_errno;
 
-pub struct Mr(Mutex<Registration>);
+/// The second is cloned by each of its publications.
+pub struct Mr(Mutex<Registration>, Arc<()>);
 
 struct Registration {
     region: RawRegion,
@@ -27,6 +28,16 @@ pub struct Mw {
 }
 
 impl Mr {
+    /// Lends out the region. It is neither replaced nor deregistered while the mark is held.
+    pub fn lend<T>(&self, to: impl FnOnce(&RawRegion) -> T) -> (T, Arc<()>) {
+        let registration = self.lock();
+        (to(&registration.region), self.1.clone())
+    }
+
+    fn is_lent(&self) -> bool {
+        Arc::strong_count(&self.1) > 1
+    }
+
     fn lock(&self) -> MutexGuard<'_, Registration> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -36,7 +47,7 @@ impl Object for Mr {
     type C = ibv_mr;
 
     fn is_busy(&self) -> bool {
-        self.lock().region.is_in_use()
+        self.lock().region.is_in_use() || self.is_lent()
     }
 }
 
@@ -106,7 +117,7 @@ fn finish(
 ) -> Result<*mut ibv_mr> {
     let (key, handle) = (registration.region.key(), draft.number());
     let c = ibv_mr { pd: pd.c(), addr, length, handle, lkey: key, rkey: key, ..Default::default() };
-    draft.finish(c, Mr(Mutex::new(registration)))
+    draft.finish(c, Mr(Mutex::new(registration), Arc::default()))
 }
 
 /// Returns zero or an `ibv_rereg_mr_err_code`, with `errno`.
@@ -136,7 +147,8 @@ pub unsafe fn reregister(
         let pd = Handle::<Pd>::from_c(if changed(IBV_REREG_MR_CHANGE_PD) { pd } else { c.pd })?;
         require(changes != 0 && std::ptr::eq(pd.context(), mr.context()), INVALID)
             .because("nothing is to change, or the protection domain is another context's")?;
-        require(!old.region.is_in_use(), BUSY).because("a window is still bound to it")?;
+        require(!old.region.is_in_use() && !mr.is_lent(), BUSY)
+            .because("a window is still bound to it")?;
         let (at, len, start) =
             if moved { (at, len, at as u64) } else { (c.addr, c.length, old.start) };
         let access = if changed(IBV_REREG_MR_CHANGE_ACCESS) { access(flags)? } else { old.access };

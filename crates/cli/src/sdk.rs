@@ -1,0 +1,57 @@
+//! `cordage sdk`: writes what a C program needs to be built against libcordage.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+/// The name by which programs ask for the library. Under `cordage run` it leads to the stand-in.
+pub const SONAME: &str = "libcordage.so.1";
+/// What they link against. Its calls fail, and say that `cordage run` is missing.
+const STUB: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcordage.so"));
+const HEADERS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where include/cordage, lib and lib/pkgconfig go, such as /usr/local
+    #[arg(value_name = "PREFIX")]
+    prefix: PathBuf,
+}
+
+pub fn sdk(options: Options) -> Result<()> {
+    let prefix = path::absolute(options.prefix)?;
+    let plain = |text: &&str| !text.contains(|c: char| c.is_control() || "\"'\\$#,:".contains(c));
+    let text = prefix.to_str().filter(plain);
+    ensure!(text.is_some(), "pkg-config and the linker cannot name the directory {prefix:?}");
+    let package = format!(
+        "prefix={}\nincludedir=${{prefix}}/include\nlibdir=${{prefix}}/lib\n\n\
+         Name: cordage\nDescription: {}\nVersion: {}\nRequires: libibverbs\n\
+         Cflags: -I${{includedir}}\nLibs: -L${{libdir}} -Wl,-rpath,${{libdir}} -lcordage\n",
+        text.unwrap_or_default().replace(' ', "\\ "),
+        env!("CARGO_PKG_DESCRIPTION"),
+        env!("CARGO_PKG_VERSION"),
+    );
+    let lib = prefix.join("lib");
+    let headers =
+        HEADERS.iter().map(|(name, text)| (prefix.join("include/cordage").join(name), *text));
+    let rest = [
+        (lib.join(SONAME), STUB),
+        (lib.join("libcordage.so"), STUB),
+        (lib.join("pkgconfig/cordage.pc"), package.as_bytes()),
+    ];
+    for (path, content) in headers.chain(rest) {
+        replace(&path, content).with_context(|| format!("cannot write {path:?}"))?;
+        writeln!(io::stdout(), "{}", path.display())?;
+    }
+    Ok(())
+}
+
+/// A running program may have the old file mapped, so it is not written over.
+fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => fs::write(path, content),
+    }
+}
