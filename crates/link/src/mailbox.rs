@@ -86,9 +86,20 @@ impl Mailroom {
         &self.places[id.get() as usize % self.places.len()]
     }
 
+    #[inline]
     fn find(&self, id: EndpointId) -> Option<usize> {
         let index = usize::from(self.place(id).load(Ordering::Acquire)).checked_sub(1)?;
         (self.heads.get(index)?.owner.load(Ordering::Acquire) == id.get()).then_some(index)
+    }
+
+    /// Whether an endpoint has a mailbox that shows it to be running.
+    #[inline]
+    pub fn is_running(&self, id: EndpointId) -> bool {
+        self.find(id).map(|index| &self.heads[index]).is_some_and(|head| {
+            head.lid.load(Ordering::Relaxed) != 0
+                && !head.pulse.has_stopped()
+                && head.owner.load(Ordering::Acquire) == id.get()
+        })
     }
 
     /// Frees the mailbox of an endpoint that has ended.

@@ -4,9 +4,13 @@
 //! timing warm|cold|mesh cordage|tcp COUNT    microseconds for one, or for the mesh milliseconds for all
 //! timing first cordage|tcp PORT              microseconds to a reply from `server` on $TIMING_HOST
 //! timing idle COUNT                          nanoseconds for one, and the KiB that all of them take
+//! timing redis PORT load|c RECORDS [COUNT]   what the key-value example does, on Redis
 //! ```
 
 mod network;
+mod redis;
+#[path = "../../../../examples/key-value/ycsb.rs"]
+mod ycsb;
 
 use std::error::Error;
 use std::io::{BufRead, BufReader, Read, Write, stdin};
@@ -14,6 +18,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use network::{Cordage, Network, Tcp};
+use redis::Redis;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -29,6 +34,15 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["idle", count] => idle(count.parse()?),
+        ["redis", port, "load", records] => {
+            ycsb::load(&mut Redis::connect(port.parse()?)?, records.parse()?)
+        }
+        ["redis", port, "c", records, count] => {
+            let mut redis = Redis::connect(port.parse()?)?;
+            let rate = ycsb::run(&mut redis, false, records.parse()?, count.parse()?)?;
+            println!("{rate:.0} operations a second");
+            Ok(())
+        }
         [task, Cordage::NAME, count] => run::<Cordage>(task, count.parse()?),
         [task, Tcp::NAME, count] => run::<Tcp>(task, count.parse()?),
         _ => Err("usage: timing warm|cold|mesh cordage|tcp COUNT, or timing idle COUNT".into()),

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cordage_fabric::dial::{BindOptions, Bound, Event};
 use cordage_fabric::*;
@@ -102,7 +102,6 @@ fn reset(connection: TcpStream) {
 pub struct Cordage {
     host: String,
     domain: ProtectionDomain,
-    channel: CompletionChannel,
     completions: CompletionQueue,
     memory: Region,
     bound: Option<Bound>,
@@ -134,12 +133,10 @@ impl Network for Cordage {
 
     fn open() -> Result<Self> {
         let device = Device::open(&Options::from_env()?)?;
-        let (domain, channel) = (device.protection_domain()?, device.completion_channel()?);
-        let mut options = CompletionQueueOptions::new(1 << 16);
-        options.channel = Some(&channel);
-        let completions = device.completion_queue(&options)?;
+        let domain = device.protection_domain()?;
+        let completions = device.completion_queue(&CompletionQueueOptions::new(1 << 16))?;
         let memory = domain.register(2 * RECEIVE, Access::LOCAL_WRITE)?;
-        Ok(Self { host: host(), domain, channel, completions, memory, bound: None })
+        Ok(Self { host: host(), domain, completions, memory, bound: None })
     }
 
     fn listen(&mut self) -> Result<u16> {
@@ -176,16 +173,9 @@ impl Network for Cordage {
     }
 
     fn hear(&mut self, _: &mut QueuePair) -> Result<()> {
-        // As long as `Bound::wait` polls before it sleeps.
-        let (until, mut armed) = (Instant::now() + Duration::from_micros(50), false);
-        loop {
-            match self.completions.poll()? {
-                Some(reply) if reply.status == Status::Success => return self.check(RECEIVE),
-                Some(reply) => return Err(format!("no reply: {:?}", reply.status).into()),
-                None if Instant::now() < until => {}
-                None if armed => armed = self.channel.events().pop().map(|_| false)?,
-                None => armed = self.completions.arm(false).map(|()| true)?,
-            }
+        match self.completions.wait(None)? {
+            Some(reply) if reply.status == Status::Success => self.check(RECEIVE),
+            other => Err(format!("no reply: {other:?}").into()),
         }
     }
 

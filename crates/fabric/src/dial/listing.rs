@@ -172,6 +172,9 @@ impl Endpoint {
 
     /// Checks a listing's holder: `None` if it has ended, and otherwise whether it may READ from here.
     fn approach(&self, holder: EndpointId) -> Result<Option<bool>> {
+        if self.fabric.directory.mailroom.is_running(holder) {
+            return Ok(Some(true));
+        }
         let Some(peer) = self.glimpse(holder)?.filter(|peer| !peer.has_stopped()) else {
             return Ok(None);
         };

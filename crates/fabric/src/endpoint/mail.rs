@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use cordage_link::mailbox::{Correspondence, Mailbox};
 use cordage_link::{EndpointId, clock};
@@ -15,6 +16,9 @@ use super::upkeep::PERIOD;
 use super::watched::Source;
 use super::{Endpoint, Pace, Peer, Task};
 use crate::error::Result;
+
+/// Most correspondents are gone again within this time, so their lifelines are not worth opening.
+const UNWATCHED: Duration = Duration::from_secs(5);
 
 /// An endpoint's own mailbox.
 pub(crate) struct Mail {
@@ -73,7 +77,6 @@ impl Endpoint {
             (peer.ended, peer.mailbox) = (mailbox.is_none().into(), mailbox);
             peer
         })?;
-        // Most are gone again before their lifeline is worth watching.
         let due = clock::nanos(clock::now() + PERIOD);
         let _ = self.upkeep_due.compare_exchange(0, due, Ordering::SeqCst, Ordering::SeqCst);
         Ok(peer)
@@ -87,13 +90,18 @@ impl Endpoint {
         }
     }
 
-    /// Has a correspondent's end wake the progress thread. False if that cannot be done now.
-    pub(super) fn watch_correspondent(&self, peer: &Peer) -> bool {
+    /// Has a correspondent's end wake the progress thread. False if its pulse is to be taken again
+    /// instead: while it is new, or if there is no descriptor to spare.
+    pub(super) fn watch_correspondent(&self, peer: &Peer, now: Duration) -> bool {
         let mut watch = peer.watch.lock();
         if peer.mailbox.is_none() || watch.is_some() {
             return true;
         }
+        if now < peer.met + UNWATCHED && !peer.has_stopped() {
+            return false;
+        }
         match self.fabric.watch(peer.id) {
+            _ if peer.has_stopped() => self.mourn(),
             Ok(Some(new)) if self.watched.add(&new, Source::Lifeline(peer.id)).is_ok() => {
                 *watch = Some(new);
             }
@@ -101,7 +109,6 @@ impl Endpoint {
                 peer.ended.store(true, Ordering::Release);
                 self.mourn();
             }
-            _ if peer.has_stopped() => self.mourn(),
             _ => return false,
         }
         true

@@ -76,6 +76,7 @@ pub(crate) struct Peer {
     pub(crate) neighbour: OnceLock<Arc<Door>>,
     /// Its mailbox, if it was known by that first.
     pub(crate) mailbox: Option<Mailbox>,
+    pub(super) met: Duration,
     pub(crate) sending: Lock<Sending>,
     /// Its lifeline. `None` under a daemon, if it is this endpoint itself, or once it has ended.
     pub(super) watch: Lock<Option<Watch>>,
@@ -110,6 +111,7 @@ impl Peer {
             slot,
             neighbour: neighbour.map_or_else(OnceLock::new, OnceLock::from),
             mailbox: None,
+            met: clock::now(),
             sending: Lock::default(),
             by_pulse: watch.is_some(),
             watch: Lock::new(watch),

@@ -67,7 +67,7 @@ impl Endpoint {
                 self.age(&peer, now, elapsed);
             }
             self.promote(&peer);
-            let unwatched = !self.watch_correspondent(&peer);
+            let unwatched = !self.watch_correspondent(&peer, now);
             let mut sending = peer.sending.lock();
             if sending.closing && !self.move_to_daemon(&peer, &mut sending) {
                 next = Some(now + CLOSING_PERIOD);
