@@ -24,7 +24,7 @@ GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
 LINT_PACKAGES := shellcheck python3-venv
 # Under systemd, Debian's prometheus starts a service. The tests run their own, so it can be disabled.
 TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
-	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils prometheus
+	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils tshark prometheus
 TEST_PACKAGES += qemu-utils libnbd-bin nbd-client e2fsprogs
 
 .PHONY: build demo test modes quick bench lint lint-rust loom
