@@ -1,6 +1,6 @@
 //! perftest on cordage, with its default settings.
 
-use cordage_testkit::Mode;
+use cordage_testkit::{Fabric, Mode};
 
 use super::{Rate, fabric, numbers, pinned_pair};
 
@@ -29,19 +29,24 @@ impl Perftest {
 
     /// The median half round trip, in microseconds.
     pub(crate) fn latency(self, bytes: u64, iterations: u64) -> f64 {
+        self.latency_on(&fabric(self.mode), bytes, iterations)
+    }
+
+    /// The same on a fabric of the caller's.
+    pub(crate) fn latency_on(self, fabric: &Fabric, bytes: u64, iterations: u64) -> f64 {
         let [_bytes, _iterations, _min, _max, median, _mean, _deviation, _p99, _p999] =
-            numbers(&self.run(bytes, iterations));
+            numbers(&self.run(fabric, bytes, iterations));
         median
     }
 
     /// The mean rate of a one-way stream.
     pub(crate) fn rate(self, bytes: u64, iterations: u64) -> Rate {
-        let [_bytes, _iterations, _peak, _mean, millions] = numbers(&self.run(bytes, iterations));
+        let [_bytes, _iterations, _peak, _mean, millions] =
+            numbers(&self.run(&fabric(self.mode), bytes, iterations));
         Rate { messages_per_second: millions * 1e6, message_bytes: bytes }
     }
 
-    fn run(self, bytes: u64, iterations: u64) -> String {
-        let fabric = fabric(self.mode);
+    fn run(self, fabric: &Fabric, bytes: u64, iterations: u64) -> String {
         let port = fabric.free_port();
         let options = format!("-d cordage0 -F -s {bytes} -n {iterations} -p {port}");
         let server = fabric.run(self.program).words(&options).words(self.options);

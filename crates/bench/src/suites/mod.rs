@@ -4,10 +4,11 @@ mod cord;
 mod gate;
 mod gate_steps;
 mod mpi;
+mod observe;
 mod verbs;
 
 use crate::Suite;
 
 /// Every suite.
 pub static SUITES: &[Suite] =
-    &[verbs::SUITE, mpi::SUITE, gate::SUITE, cord::SUITE, gate_steps::SUITE];
+    &[verbs::SUITE, mpi::SUITE, gate::SUITE, cord::SUITE, gate_steps::SUITE, observe::SUITE];
