@@ -143,6 +143,7 @@ fn run(options: Run) -> Result<io::Result<ExitStatus>> {
     }
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]).env_remove(SECRET);
+    crate::run::sigpipe::inherit(&mut command);
     let mut dismissals = 0;
     Ok(supervisor.run(&mut command, |status: &Status| {
         let new = std::mem::replace(&mut dismissals, status.dismissals) < status.dismissals;

@@ -3,7 +3,7 @@
 mod cache;
 mod elf;
 mod program;
-mod sigpipe;
+pub mod sigpipe;
 pub mod sockets;
 mod stock;
 mod view;
