@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering;
 use anyhow::{Result, anyhow};
 use cordage_link::calls::{Mode, Reply, Wish};
 use cordage_link::directory::Directory;
+use cordage_link::ethernet::{self, Ethernet};
 use cordage_link::status::Traffic;
 use cordage_link::{EndpointId, MAGIC};
 use cordage_policy::{self as policy, Config, Governor, Priority, Seat, State};
 use cordage_ring::Segment;
-use cordage_transport::Service;
 use cordage_transport::frame::{self, Header, Op};
+use cordage_transport::{Counter, Service};
 use rustix::fs::SealFlags;
 
 use crate::authority::Authority;
@@ -55,6 +56,8 @@ pub(crate) struct Fabric {
     pub(crate) directory_file: OwnedFd,
     pub(crate) members: HashMap<EndpointId, Member>,
     pub(crate) gateways: Gateways,
+    /// The RoCEv2 device, if the config has one.
+    pub(crate) ethernet: Option<Ethernet>,
     /// A proxy has been given a seat, so the device is to be divided anew.
     pub(crate) has_newcomer: bool,
     /// The members whose outboxes the relay is watching, the latency class first.
@@ -87,6 +90,7 @@ impl Fabric {
             directory_file,
             members,
             gateways: Gateways::default(),
+            ethernet: None,
             has_newcomer: false,
             warm,
             last_recipient: None,
@@ -143,6 +147,9 @@ impl Fabric {
 
     /// The LID of the port that a caller asks for.
     fn port(&mut self, caller: &Caller, wish: &Wish) -> Result<u16, Refusal> {
+        if wish.device == ethernet::DEVICE && self.ethernet_for_caller(caller).is_some() {
+            return Ok(ethernet::LID);
+        }
         let hosts = &self.directory.virtual_hosts;
         if let Some(name) = wish.host.as_ref().filter(|name| hosts.find(name).is_none()) {
             let named = self.hosts_named.entry(caller.uid).or_default();
@@ -305,6 +312,7 @@ fn last_words(member: &Member) -> Vec<Header> {
             source_qp: Some(record.number.load(Ordering::Acquire)).filter(|number| *number != 0)?,
             qp: connection.peer_qp,
             ack: record.standing_ack()?,
+            total: record.counts.0[Counter::Served as usize].load(Ordering::Relaxed) as u32,
             ..Header::default()
         })
     });

@@ -19,6 +19,7 @@ mod operator;
 mod privileges;
 mod relay;
 mod requests;
+mod roce;
 mod route;
 mod server;
 mod status;

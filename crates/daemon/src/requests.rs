@@ -92,6 +92,7 @@ impl Fabric {
             Request::IsHeld(other) if other.is_proxy() => {
                 Reply::Held(self.backlog_abroad(crate::now(), id, other))
             }
+            Request::Path(path) => self.open_path(crate::now(), id, path)?,
             Request::Promote(to) => return self.promote(id, to),
             Request::News => Reply::News {
                 ended: std::mem::take(&mut member.ended),
@@ -217,7 +218,7 @@ impl Fabric {
                 other.leaving.is_none() && self.tenant(other) != self.tenant(member)
             })
         };
-        if matches!(name.space, Space::Port | Space::Dial | Space::Region)
+        if matches!(name.space, Space::Port | Space::RocePort | Space::Dial | Space::Region)
             && self.directory.names.find(name.space, name.number).any(|held| foreign(held.holder))
         {
             return Err(refusal(libc::EADDRINUSE, "another tenant has that port or name"));

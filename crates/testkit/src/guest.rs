@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::{Command, have_program, paths, repository};
+use crate::{Command, Fabric, have_program, paths, repository};
 
 /// Throwaway QEMU guests that have the device `rxe0`, by way of `scripts/rxe-guest`.
 ///
@@ -48,13 +48,27 @@ impl SoftRoce {
 
     /// `program`, run as root in a fresh guest. Its standard error joins its standard output.
     pub fn run(&self, program: impl AsRef<OsStr>) -> Command {
+        self.launcher().arg("--").arg(program)
+    }
+
+    /// The same in a host's network, with `rxe0` on its existing tap device and at this address.
+    pub fn run_beside(
+        &self,
+        host: &Fabric,
+        (tap, address): (&str, &str),
+        program: &str,
+    ) -> Command {
+        let mut command = self.launcher().args(["--tap", tap, "--addr", address, "--", program]);
+        command.confinement = host.plain(program).privileged().confinement;
+        command
+    }
+
+    fn launcher(&self) -> Command {
         Command::host(repository().join("scripts/rxe-guest"))
             .current_dir(self.shared())
             .env("PATH", format!("{}:/usr/bin:/bin", self.shared().display()))
             .timeout(Duration::from_secs(600))
             .arg("--out")
             .arg(self.shared())
-            .arg("--")
-            .arg(program)
     }
 }

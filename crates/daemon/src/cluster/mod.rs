@@ -286,7 +286,7 @@ impl Gateway for Trunks {
         });
     }
 
-    fn endpoint_ended(&mut self, now: u64, _: &Fabric, id: EndpointId) {
+    fn endpoint_ended(&mut self, now: u64, _: &mut Fabric, id: EndpointId) {
         self.shared.owners.remove(&id);
         self.tell_hosts(|host, _| {
             host.session.as_mut().is_some_and(|it| it.endpoint_ended(now, id))

@@ -246,7 +246,16 @@ impl Fabric {
     /// Sends a frame of the daemon's own making in an endpoint's name, if it can go at once.
     pub(crate) fn send_abroad_for(&mut self, now: u64, from: EndpointId, header: &Header) {
         let found = self.directory.abroad.find(Query::number(header.lid, header.qp)).next();
-        let to = found.and_then(|found| EndpointId::new(found.value));
+        let to = match header.source_lid {
+            // There a LID is one path's, and no directory knows the peer's queue pairs.
+            cordage_link::ethernet::LID => {
+                let exits = self.gateways.exits.all.keys().filter(|key| key.0 == from);
+                exits
+                    .map(|key| key.1)
+                    .find(|to| self.directory.abroad.lid_of(*to) == Some(header.lid))
+            }
+            _ => found.and_then(|found| EndpointId::new(found.value)),
+        };
         if let Some(exit) = to.and_then(|to| self.gateways.exits.all.get(&(from, to))) {
             let means = (&mut *self.gateways.served[exit.gateway] as _, &self.authority);
             let _ =

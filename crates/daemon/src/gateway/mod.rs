@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering;
 use cordage_link::EndpointId;
 use cordage_link::abroad::{Found, PROXIES, Query};
 use cordage_link::calls::{Backlog, Reply};
+use cordage_link::ethernet::Path;
 use cordage_link::names::Name;
 use cordage_link::status::Snapshot;
 use cordage_policy::tables::allow;
@@ -79,11 +80,22 @@ pub(crate) trait Gateway {
         false
     }
 
+    /// Opens a path for an endpoint, if it is the gateway of that endpoint's device.
+    fn open_path(
+        &mut self,
+        _now: u64,
+        _: &mut Fabric,
+        _: EndpointId,
+        _: Path,
+    ) -> Option<Result<Reply, Refusal>> {
+        None
+    }
+
     /// A name has been put in this host's table, or taken out.
     fn name_changed(&mut self, _fabric: &Fabric, _name: &Name) {}
 
     /// A local endpoint has ended, and all its frames have been sent.
-    fn endpoint_ended(&mut self, _now: u64, _fabric: &Fabric, _id: EndpointId) {}
+    fn endpoint_ended(&mut self, _now: u64, _fabric: &mut Fabric, _id: EndpointId) {}
 
     /// A config has been put in force, by which these endpoints have another tenant.
     fn review(&mut self, _now: u64, _fabric: &mut Fabric, _moved: &[Seat]) {}
@@ -251,6 +263,20 @@ impl Fabric {
     }
 
     /// `None` says that the host is unknown or out of reach.
+    pub(crate) fn open_path(
+        &mut self,
+        now: u64,
+        id: EndpointId,
+        path: Path,
+    ) -> Result<Reply, Refusal> {
+        let mut answer = None;
+        self.each_gateway(|gateway, fabric| {
+            answer = answer.take().or_else(|| gateway.open_path(now, fabric, id, path));
+        });
+        answer
+            .unwrap_or_else(|| Err(Refusal(libc::ENODEV, "the process has no RoCE device".into())))
+    }
+
     pub(crate) fn answer_look_up(&mut self, asker: EndpointId, found: Option<Vec<Found>>) {
         self.gateways.answers.push((asker, found.map_or(Reply::Gone, Reply::Found)));
     }

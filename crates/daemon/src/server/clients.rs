@@ -170,7 +170,9 @@ impl Server {
             (Request::Board(tenant, call), _) => {
                 self.clients.boards.serve(&self.fabric, (caller, is_operator), tenant, call)?
             }
-            (Request::Ethernet, _) => Reply::Ethernet(None).into(),
+            (Request::Ethernet, _) => {
+                Reply::Ethernet(self.fabric.ethernet_for_caller(caller).cloned()).into()
+            }
             (Request::IsAlive(id), _) => {
                 if self.fabric.members.contains_key(&id) { Reply::Done } else { Reply::Gone }.into()
             }

@@ -56,6 +56,11 @@ impl Server {
                 let cluster = self.fabric.governor.config().cluster.as_ref();
                 check_reload(cluster, config.cluster.as_ref())
                     .with_context(|| format!("{path:?}"))?;
+                let interface = |config: &Config| config.roce.clone().map(|roce| roce.interface);
+                ensure!(
+                    interface(&config) == interface(self.fabric.governor.config()),
+                    "{path:?}: the interface of [roce] cannot change without a restart"
+                );
                 self.apply(config).map(|()| format!("reloaded {path:?}"))
             });
         let reloaded = reloaded.context("the running policy stays as it is");

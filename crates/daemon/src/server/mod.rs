@@ -115,6 +115,11 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
     };
     server.poller.add(&server.signals, Kind::Signal, 0, EventFlags::IN)?;
     server.apply(config)?;
+    // While root can still have the larger socket buffers.
+    if let Some(roce) = server.fabric.governor.config().roce.clone() {
+        let port = crate::roce::Port::open(&mut server.fabric, &roce)?;
+        server.add_gateway(Box::new(port))?;
+    }
     let exporter = server.bind_metrics()?;
     server.listen(0, Listener::bind(&directory.join(SOCKET), 0o755)?)?;
 

@@ -17,6 +17,9 @@ pub(crate) struct Unreachable;
 impl Endpoint {
     /// The endpoint that has a queue pair number behind a port.
     pub(crate) fn owner_at(&self, lid: u16, number: u32) -> Option<EndpointId> {
+        if let Some(wire) = &self.wire {
+            return wire.proxy(lid);
+        }
         match self.fabric.directory.is_local(lid) {
             true => self.fabric.directory.owner(number),
             false if !(1..MULTICAST_QP).contains(&number) || lid >= 0x8000 => None,

@@ -4,6 +4,7 @@ pub mod cluster;
 mod metrics;
 mod parse;
 mod render;
+mod roce;
 mod value;
 
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ use self::cluster::Cluster;
 use crate::tables::allow;
 use cordage_units as units;
 pub use metrics::Metrics;
+pub use roce::Roce;
 pub(crate) use units::MIN_RATE;
 pub use value::ConfigError;
 pub(crate) use value::quote;
@@ -45,6 +47,9 @@ pub struct Config {
     /// The `[cluster]` section, with the hosts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster: Option<Cluster>,
+    /// The `[roce]` section.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub roce: Option<Roce>,
     /// In the file's order.
     pub tenants: Vec<Tenant>,
 }

@@ -32,10 +32,10 @@ impl Config {
         }
         let text = text.trim_start_matches('\u{feff}');
         let document = document(text)?;
-        let [daemon, device, metrics, tenants, cluster, hosts] = Value::new(text, "", &document)
-            .fields(
+        let [daemon, device, roce, metrics, tenants, cluster, hosts] =
+            Value::new(text, "", &document).fields(
                 "at the top level",
-                ["daemon", "device", "metrics", "tenant", "cluster", "host"],
+                ["daemon", "device", "roce", "metrics", "tenant", "cluster", "host"],
             )?;
         let tenants = tenants.map_or(Ok(Vec::new()), |tenants| match tenants.inner {
             DeValue::Table(_) => tenants.entries(),
@@ -58,6 +58,7 @@ impl Config {
         }
         config.metrics =
             optional(metrics, |it| Metrics::parse(it, |user| parser.principal(user, false)))?;
+        config.roce = optional(roce, |section| super::Roce::parse(section, &parser.names))?;
         for section in tenants {
             let tenant = parser.tenant(section, &config)?;
             config.tenants.push(tenant);

@@ -118,6 +118,10 @@ impl Display for Config {
                 row(f, "host", Some(format!("{}, LID {lid}, at {}", host.name, host.address)))?;
             }
         }
+        if let Some(roce) = &self.roce {
+            writeln!(f, "\nroce")?;
+            roce.rows().into_iter().try_for_each(|(label, value)| row(f, label, value))?;
+        }
         self.tenants.iter().try_for_each(|tenant| self.show_tenant(f, tenant))
     }
 }

@@ -276,7 +276,8 @@ impl<R: Default> Responder<R> {
             immediate: header.immediate,
             qp: qp.config.number,
             source_qp: header.source_qp,
-            source_lid: header.source_lid,
+            // A port on Ethernet has LID 0, and its peers have none to show.
+            source_lid: if header.lid == 0 { 0 } else { header.source_lid },
             pkey_index: 0,
             service_level: if datagram { header.detail } else { 0 },
             status: Status::Success,

@@ -45,7 +45,9 @@ impl Roce {
             RDMA_USER_CM_CMD_RESOLVE_IP | RDMA_USER_CM_CMD_RESOLVE_ADDR => {
                 match resolve_addresses(command)? {
                     (source @ Given::Ip(it), _) if !it.ip().is_unspecified() => is_ours(source),
-                    (_, Given::Ip(to)) => source_on(interface, to).is_some(),
+                    (_, Given::Ip(to)) => {
+                        source_on(interface, to).is_some() && !id.has_trunk_to(to)
+                    }
                     _ => false,
                 }
             }

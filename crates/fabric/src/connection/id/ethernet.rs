@@ -55,6 +55,11 @@ impl Id {
         Ok(())
     }
 
+    /// Whether the address is that of another host of the cluster.
+    pub fn has_trunk_to(&self, address: SocketAddr) -> bool {
+        !is_local(address) && self.device.endpoint.host_at(address.ip()).is_some()
+    }
+
     /// Its device.
     pub fn device(&self) -> &Device {
         &self.device

@@ -10,11 +10,12 @@ struct ibv_device_attr limits;
 struct ibv_port_attr port;
 bool on_cordage;
 
-/* Prefers cordage, so that hardware in the machine does not take the tests. */
+/* Prefers $VERBS_DEVICE or else cordage0, so that hardware in the machine does not take the tests. */
 static struct ibv_device *choose(struct ibv_device **devices) {
+    const char *wanted = getenv("VERBS_DEVICE") ?: "cordage0";
     for (struct ibv_device **device = devices; *device; device++)
-        if (!strcmp(ibv_get_device_name(*device), "cordage0")) {
-            on_cordage = true;
+        if (!strcmp(ibv_get_device_name(*device), wanted)) {
+            on_cordage = !strcmp(wanted, "cordage0");
             return *device;
         }
     return MADE(devices[0]);
