@@ -68,9 +68,14 @@ impl ProtectionDomain {
     /// Allocates `len` zeroed bytes and registers them.
     pub fn register(&self, len: usize, access: Access) -> Result<Region> {
         // Room to start on a cache line, which also aligns the words for atomics.
-        let mut memory = Vec::new();
+        let mut memory = Vec::<AtomicU8>::new();
         memory.try_reserve_exact(len.saturating_add(63)).map_err(|_| Error::full("memory"))?;
-        memory.resize_with(len + 63, AtomicU8::default);
+        // SAFETY: the room has been reserved, and zeroes are valid. Unoptimised, `resize_with` takes
+        // 15 ms a MiB.
+        unsafe {
+            memory.as_mut_ptr().write_bytes(0, len + 63);
+            memory.set_len(len + 63);
+        }
         let offset = memory.as_ptr().align_offset(64);
         let address = memory[offset..].as_ptr() as u64;
         let start = if access.contains(Access::ZERO_BASED) { 0 } else { address };
