@@ -128,6 +128,11 @@ impl World {
         self.tasks.deadline().into_iter().chain(self.first_timeout().map(|(time, _)| time)).min()
     }
 
+    /// Starts a link's timeout afresh, since the delay so far was not its store's.
+    pub fn excuse(&self, id: LinkId, now: Duration) {
+        self.lines.borrow().get(&id).inspect(|line| line.silent_since.set(now));
+    }
+
     pub fn deliver(&self, id: LinkId, reply: Reply, now: Duration) {
         let Some(line) = self.lines.borrow().get(&id).cloned() else { return };
         line.silent_since.set(now);

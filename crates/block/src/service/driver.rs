@@ -65,6 +65,11 @@ impl Driver {
     /// Brings in what has arrived, runs the tasks and sends what they ask. Says whether anything moved.
     pub fn turn(&mut self) -> Result<bool> {
         ensure!(!self.dialler.device().has_failed(), "the fabric's daemon has ended");
+        if self.dialling > 0 {
+            // Dialling has a timeout of its own.
+            let undialled = self.links.iter().filter(|(_, link)| link.line.is_none());
+            undialled.for_each(|(&id, _)| self.world.excuse(id, self.start.elapsed()));
+        }
         let mut worked = self.receive()?;
         worked |= self.world.run(self.start.elapsed());
         while let Some(action) = self.world.next_action() {

@@ -58,6 +58,7 @@ impl Volume {
                 pause = if lasted { TICK } else { (pause * 2).min(2 * HEARTBEAT) };
             } else if let Err(end) = self.rejoin(&peer).await {
                 self.note_absence(&peer, &end);
+                pause = pause.max((pause * 2).min(HEARTBEAT / 2));
             } else {
                 continue;
             }

@@ -91,6 +91,7 @@ enum Attempt {
     Opened(Rc<Volume>),
     /// Something has changed, so look again.
     Again,
+    Later,
     Wait(String),
 }
 
@@ -98,18 +99,20 @@ enum Attempt {
 pub(crate) async fn open(world: &Rc<World>, plan: &Plan) -> Result<Rc<Volume>> {
     let mut said = String::new();
     loop {
-        match attempt(world, plan).await {
-            Ok(Attempt::Opened(volume)) => return Ok(volume),
-            Ok(Attempt::Again) => continue,
-            Ok(Attempt::Wait(why)) if plan.maintenance => bail!("it needs {why}"),
-            Ok(Attempt::Wait(why)) if why != said => {
+        let attempt = attempt(world, plan).await.or_else(|error| match error.downcast()? {
+            // A store has gone, or another server has come between.
+            End::Broken(_) | End::Fenced => Ok::<_, anyhow::Error>(Attempt::Later),
+            End::Refused(why) => Ok(Attempt::Wait(format!("a store that refuses: {why}"))),
+        })?;
+        match attempt {
+            Attempt::Opened(volume) => return Ok(volume),
+            Attempt::Again => continue,
+            Attempt::Wait(why) if plan.maintenance => bail!("it needs {why}"),
+            Attempt::Wait(why) if why != said => {
                 world.log(format!("waiting for {why}"));
                 said = why;
             }
-            Ok(Attempt::Wait(_)) => {}
-            // A store has gone, or another server has come between.
-            Err(error) if matches!(error.downcast_ref(), Some(End::Broken(_) | End::Fenced)) => {}
-            Err(error) => return Err(error),
+            Attempt::Wait(_) | Attempt::Later => {}
         }
         world.tasks.sleep(TICK).await;
     }
