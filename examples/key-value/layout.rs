@@ -9,7 +9,10 @@ pub const SLOTS: usize = LINE as usize / 8;
 /// A slot has 32 bits for a block's place, and 8 for its length.
 pub const MAX_BYTES: u64 = LINE << 32;
 pub const MAX_BLOCK: usize = 255 * LINE as usize;
-const HEADER: usize = 16;
+/// The byte of a block that is set before its slot is swung away from it. The checksum leaves it out.
+pub const OUTDATED: usize = 8;
+const BODY: usize = OUTDATED + 1;
+const HEADER: usize = BODY + 8;
 
 /// A checksum and a hash that every build computes alike.
 pub fn hash(bytes: &[u8]) -> u64 {
@@ -83,7 +86,7 @@ impl Slot {
     }
 }
 
-/// A block is a checksum, the two lengths, the key and the value. A deleted key has no value.
+/// A block is a checksum, a flag, the two lengths, the key and the value. A deleted key has no value.
 pub fn block_len(key: &[u8], value: Option<&[u8]>) -> usize {
     HEADER + key.len() + value.map_or(0, <[u8]>::len)
 }
@@ -93,12 +96,12 @@ pub fn encode(slot: Slot, key: &[u8], value: Option<&[u8]>) -> Vec<u8> {
     let lengths = [key.len() as u32, value.map_or(u32::MAX, |value| value.len() as u32)];
     let lengths = lengths.map(u32::to_le_bytes);
     let body = [lengths.as_flattened(), key, value.unwrap_or_default()].concat();
-    [&(hash(&body) ^ slot.0).to_le_bytes(), &body[..]].concat()
+    [&(hash(&body) ^ slot.0).to_le_bytes()[..], &[0], &body].concat()
 }
 
 /// A block's key and value.
 pub fn split(block: &[u8]) -> Option<(&[u8], Option<&[u8]>)> {
-    let (key_len, rest) = block.get(8..)?.split_first_chunk()?;
+    let (key_len, rest) = block.get(BODY..)?.split_first_chunk()?;
     let (value_len, rest) = rest.split_first_chunk()?;
     let (key, rest) = rest.split_at_checked(u32::from_le_bytes(*key_len) as usize)?;
     match u32::from_le_bytes(*value_len) {
@@ -110,6 +113,6 @@ pub fn split(block: &[u8]) -> Option<(&[u8], Option<&[u8]>)> {
 /// A block's key, unless the block is no longer what the slot led to.
 pub fn checked_key(slot: Slot, block: &[u8]) -> Option<&[u8]> {
     let (key, value) = split(block)?;
-    let checksum = hash(&block[8..block_len(key, value)]) ^ slot.0;
+    let checksum = hash(&block[BODY..block_len(key, value)]) ^ slot.0;
     block.starts_with(&checksum.to_le_bytes()).then_some(key)
 }

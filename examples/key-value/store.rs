@@ -3,23 +3,33 @@
 //! A search READs a key's buckets, and then the block of each slot whose fingerprint matches. A change
 //! WRITEs a new block and swings the slot to it by compare-and-swap. Every client tries a key's slots in
 //! the same order, and none is ever emptied, so two that insert one key at once go for the same slot.
+//!
+//! A client remembers where it last found a key, and then needs one READ. That is safe because a writer
+//! marks a block as outdated before it replaces it: a block without the mark is still the current one.
+
+use std::collections::HashMap;
 
 use cordage_fabric::{Device, Options};
 
 use crate::Result;
-use crate::layout::{self, LINE, MAX_BLOCK, SLOTS, Slot};
+use crate::layout::{self, LINE, MAX_BLOCK, OUTDATED, SLOTS, Slot};
 use crate::node::Node;
 
 /// A block that is unreadable this often in a row is damaged, and not merely being replaced.
 const ATTEMPTS: u32 = 10_000;
+/// The keys whose places a client remembers.
+const REMEMBERED: usize = 1 << 18;
 
 pub struct Store {
     nodes: Vec<Node>,
     /// The block that the last search found.
     block: Vec<u8>,
+    /// By a key's hash.
+    places: HashMap<u64, Place>,
 }
 
 /// A key's slot, or the empty one that it would get.
+#[derive(Clone, Copy)]
 struct Place {
     node: usize,
     at: u64,
@@ -30,7 +40,7 @@ impl Store {
     pub fn open(nodes: &str) -> Result<Self> {
         let domain = Device::open(&Options::from_env()?)?.protection_domain()?;
         let nodes = nodes.split(',').map(|address| Node::open(&domain, address.trim()));
-        Ok(Self { nodes: nodes.collect::<Result<_>>()?, block: Vec::new() })
+        Ok(Self { nodes: nodes.collect::<Result<_>>()?, block: Vec::new(), places: HashMap::new() })
     }
 
     /// `None` if the key is absent and its buckets are full.
@@ -73,7 +83,22 @@ impl Store {
     }
 
     pub fn get(&mut self, key: &[u8]) -> Result<Option<&[u8]>> {
-        Ok(self.search(key, layout::hash(key))?.and_then(|place| self.value(&place)))
+        let hash = layout::hash(key);
+        if let Some(&place @ Place { node, slot, .. }) = self.places.get(&hash) {
+            self.block.resize(usize::from(slot.lines()) * LINE as usize, 0);
+            self.nodes[node].read([slot.block()], &mut self.block)?;
+            if self.block[OUTDATED] == 0 && layout::checked_key(slot, &self.block) == Some(key) {
+                return Ok(self.value(&place));
+            }
+        }
+        let Some(place) = self.search(key, hash)?.filter(|place| place.slot.0 != 0) else {
+            return Ok(None);
+        };
+        if self.places.len() >= REMEMBERED {
+            self.places.clear();
+        }
+        self.places.insert(hash, place);
+        Ok(self.value(&place))
     }
 
     /// Replaces a key's value by what `new` makes of it, atomically. `None` stands for absence.
@@ -98,6 +123,10 @@ impl Store {
             let node = &mut self.nodes[place.node];
             let slot = node.allocate(len.div_ceil(LINE as usize) as u8)?.renewed(hash);
             node.write(slot.block(), &layout::encode(slot, key, value.as_deref()))?;
+            if place.slot.0 != 0 {
+                // If the block has been reused meanwhile, the mark only costs its readers a search.
+                node.write(place.slot.block() + OUTDATED as u64, &[1])?;
+            }
             if node.compare_and_swap(place.at, place.slot.0, slot.0)? != place.slot.0 {
                 node.free(slot);
                 continue;

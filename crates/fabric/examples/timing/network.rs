@@ -1,5 +1,6 @@
 //! The same few steps on cordage and on TCP. Whoever has to wait, sleeps.
 
+use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
@@ -83,7 +84,14 @@ impl Network for Tcp {
 
     fn keep_accepting(&mut self) -> Result<()> {
         let listener = self.listener.take().ok_or("not listening")?;
-        std::thread::spawn(move || listener.incoming().flatten().for_each(reset));
+        std::thread::spawn(move || {
+            // A connection is kept until its caller has certainly closed it.
+            let mut open = VecDeque::new();
+            for connection in listener.incoming().flatten() {
+                open.push_back(connection);
+                open.drain(..open.len().saturating_sub(crate::BATCH)).for_each(reset);
+            }
+        });
         Ok(())
     }
 }
