@@ -30,8 +30,8 @@ const BUSY: usize = 1 << 20;
 const COOL: u64 = 2000 * MILLISECOND;
 /// The most streams of their own to one host.
 pub(super) const MAX_STREAMS: usize = 32;
-/// A probe that has had no answer for this long is behind frames that are held up.
-const OVERDUE: u64 = 100 * MILLISECOND;
+/// A probe that has had no answer for two round trips and this long is behind frames that are held up.
+const OVERDUE: u64 = MILLISECOND;
 
 const HELD: Backlog =
     Backlog { ways: [Progress { holding: true, delivered: 0, read: 0 }; 2], throttled: 0 };
@@ -182,7 +182,8 @@ impl Session {
             flow.probe = Some(now);
             flow.own().unwrap_or(&mut self.trunk).push(Kind::Probe, ends, &[], (&[][..]).into());
         }
-        let is_held = flow.probe.is_some_and(|sent| now > sent + OVERDUE)
+        let patience = OVERDUE + 2 * self.least_round_trip.unwrap_or(0);
+        let is_held = flow.probe.is_some_and(|sent| now > sent + patience)
             || self.inflows.is_holding((ends.1, ends.0));
         if is_held { HELD } else { flow.answer }
     }

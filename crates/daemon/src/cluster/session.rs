@@ -32,6 +32,7 @@ pub(super) struct Session {
     heard: u64,
     pinged: u64,
     unanswered: Option<u64>,
+    pub(super) least_round_trip: Option<u64>,
 
     /// The local endpoints that the other host knows, and the names that it has read, by space and number.
     pub(super) introduced: BTreeSet<EndpointId>,
@@ -56,6 +57,7 @@ impl Session {
             heard: 0,
             pinged: 0,
             unanswered: None,
+            least_round_trip: None,
             introduced: BTreeSet::new(),
             watched: HashSet::new(),
             outflows: Outflows::default(),
@@ -199,7 +201,11 @@ impl Host {
         let Some(session) = &mut self.session else { return Ok(()) };
         match message {
             Message::Ping(stamp) => session.trunk.say(&Message::Pong(stamp)),
-            Message::Pong(stamp) => self.figures.round_trip = crate::now().checked_sub(stamp),
+            Message::Pong(stamp) => {
+                self.figures.round_trip = crate::now().checked_sub(stamp);
+                let both = [session.least_round_trip, self.figures.round_trip];
+                session.least_round_trip = both.into_iter().flatten().min();
+            }
             Message::Credit { from, to, bytes } => session.outflows.credit((from, to), bytes),
             Message::Probed { from, to, backlog } => session.outflows.probed((from, to), backlog),
             Message::Moved { from, to, serial } => {
