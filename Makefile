@@ -19,13 +19,13 @@ COMPATIBILITY_TESTS := verbs:: ibverbs_utils:: perftest:: cm:: virtual_hosts:: e
 BUILD_PACKAGES := gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config
 DEMO_PACKAGES := perftest
 BENCH_PACKAGES := redis-server librdmacm-dev tmux curl perftest ucx-utils openmpi-bin netpipe-openmpi hpcc
-BENCH_PACKAGES += fio nbdkit
+BENCH_PACKAGES += fio nbdkit g++ libtbb-dev
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
 LINT_PACKAGES := shellcheck python3-venv
 # Under systemd, Debian's prometheus starts a service. The tests run their own, so it can be disabled.
 TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
 	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils tshark prometheus
-TEST_PACKAGES += qemu-utils libnbd-bin nbd-client e2fsprogs
+TEST_PACKAGES += qemu-utils libnbd-bin nbd-client e2fsprogs graphviz
 
 .PHONY: build demo test modes quick bench lint lint-rust loom
 .NOTPARALLEL:

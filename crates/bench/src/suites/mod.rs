@@ -5,10 +5,18 @@ mod gate;
 mod gate_steps;
 mod mpi;
 mod observe;
+mod tasks;
 mod verbs;
 
 use crate::Suite;
 
 /// Every suite.
-pub static SUITES: &[Suite] =
-    &[verbs::SUITE, mpi::SUITE, gate::SUITE, cord::SUITE, gate_steps::SUITE, observe::SUITE];
+pub static SUITES: &[Suite] = &[
+    verbs::SUITE,
+    mpi::SUITE,
+    gate::SUITE,
+    cord::SUITE,
+    gate_steps::SUITE,
+    observe::SUITE,
+    tasks::SUITE,
+];
