@@ -67,7 +67,7 @@ struct Decide {
     /// The order in which tasks run
     #[arg(long, default_value = "fair", ignore_case = true)]
     policy: PolicyName,
-    /// The time slice of shinjuku and multi-queue [default: 250us]
+    /// The time slice of shinjuku and multi-queue [default: 150us]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     slice: Option<Duration>,
     /// How many decisions to keep waiting at each busy core

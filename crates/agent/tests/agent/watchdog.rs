@@ -50,9 +50,10 @@ fn an_agent_that_answers_but_never_decides_is_dismissed() {
 fn nonsense_costs_an_agent_its_place_and_leaves_another_host_alone() {
     let other = Site::new(|_| {});
     let foreign = [(); 3].map(|()| other.host.create_queue(QueueKind::InPlace));
-    let stamp = (0..9).map(|_| foreign[2].lock().publish(1, 0).unwrap()).last().unwrap();
+    let stamp = [(); 9].map(|()| foreign[2].lock().publish(1, 0).unwrap())[8];
     let _neighbour = other.agent();
-    let cases: [(&str, &dyn Fn(&mut Agent<Numbers>, QueueId)); 3] = [
+    type Talk<'a> = &'a dyn Fn(&mut Agent<Numbers>, QueueId);
+    let cases: [(&str, Talk); 3] = [
         ("a queue that does not exist", &|agent, _| _ = agent.create(foreign[2].id(), &[], &1)),
         ("a version that was never published", &|agent, own| _ = agent.create(own, &[stamp], &1)),
         ("more transactions than a queue holds", &|agent, own| {

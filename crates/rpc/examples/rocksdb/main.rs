@@ -93,7 +93,7 @@ struct Plan {
     #[arg(long, default_value = "shinjuku", ignore_case = true)]
     policy: PolicyName,
     /// The time slice
-    #[arg(long, value_name = "TIME", default_value = "250us", value_parser = duration)]
+    #[arg(long, value_name = "TIME", default_value = "150us", value_parser = duration)]
     slice: Duration,
     /// How many decisions to keep waiting at a busy core
     #[arg(long, default_value_t = 2)]

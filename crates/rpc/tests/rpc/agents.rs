@@ -26,7 +26,11 @@ fn handler() -> impl Fn(&Request) -> Result<Vec<u8>, String> + Send + Sync {
     move |request| {
         match request.method {
             WHO => {}
-            HOLD => while !released.load(SeqCst) {},
+            HOLD => {
+                while !released.load(SeqCst) {
+                    std::hint::spin_loop()
+                }
+            }
             RELEASE => released.store(true, SeqCst),
             FAIL => return Err("as asked".into()),
             _ => panic!("on purpose"),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Policy, Task};
 use crate::Account;
 
-const SLICE: Duration = Duration::from_micros(250);
+const SLICE: Duration = Duration::from_micros(150);
 
 /// In order of arrival, each to its end.
 #[derive(Debug, Default)]
@@ -40,7 +40,7 @@ pub struct Shinjuku {
 }
 
 impl Shinjuku {
-    /// With this slice. The default is 250 µs.
+    /// With this slice. The default is 150 µs.
     pub fn new(slice: Duration) -> Self {
         Self { queue: Fifo::default(), slice }
     }
@@ -76,7 +76,7 @@ pub struct MultiQueue {
 }
 
 impl MultiQueue {
-    /// With this slice. The default is 250 µs.
+    /// With this slice. The default is 150 µs.
     pub fn new(slice: Duration) -> Self {
         Self { queues: BTreeMap::new(), slice }
     }

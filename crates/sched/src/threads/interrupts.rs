@@ -1,6 +1,7 @@
 //! The two threads that stand for a core's interrupt handler: one for wake-ups, and one for ticks.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cordage_agent::{Outcome, Transaction};
 
@@ -8,6 +9,11 @@ use super::preempt::set_prompt;
 use super::table::{Body, Shared, Worker};
 use crate::cores::{Guard, set_of};
 use crate::{Decision, Scheduling};
+
+/// One poll is not a look: after a pause the device reads a single frame, which may be an
+/// acknowledgement, and it leaves a stream of small frames alone for about a microsecond.
+const LOOK_POLLS: u32 = 3;
+const LOOK_TIME: Duration = Duration::from_micros(2);
 
 fn pin(shared: &Shared, core: usize) {
     let _ = rustix::thread::sched_setaffinity(None, &set_of(&[shared.cores[core].cpu]));
@@ -31,7 +37,11 @@ pub(super) fn take_ticks(shared: &Arc<Shared>, core: usize) {
     loop {
         shared.desks[core].wait_to_be_asked();
         let mut guard = shared.cores[core].interrupts.lock();
-        guard.prefetch();
+        let (start, mut polls) = (Instant::now(), 0);
+        while !guard.has_pending() && (polls < LOOK_POLLS || start.elapsed() < LOOK_TIME) {
+            guard.prefetch();
+            polls += 1;
+        }
         let mut next = None;
         while next.is_none() && guard.has_pending() {
             next = guard.poll().and_then(|next| apply(shared, core, &mut guard, next));
