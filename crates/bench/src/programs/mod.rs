@@ -3,6 +3,7 @@
 pub(crate) mod gate;
 pub(crate) mod mpi;
 pub(crate) mod perftest;
+pub(crate) mod roce;
 pub(crate) mod sched;
 pub(crate) mod tasks;
 pub(crate) mod ucx;

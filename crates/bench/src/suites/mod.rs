@@ -5,6 +5,7 @@ mod gate;
 mod gate_steps;
 mod mpi;
 mod observe;
+mod roce;
 mod tasks;
 mod verbs;
 
@@ -17,6 +18,7 @@ pub static SUITES: &[Suite] = &[
     gate::SUITE,
     cord::SUITE,
     gate_steps::SUITE,
+    roce::SUITE,
     observe::SUITE,
     tasks::SUITE,
 ];
