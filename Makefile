@@ -18,7 +18,7 @@ COMPATIBILITY_TESTS := verbs:: ibverbs_utils:: perftest:: cm:: virtual_hosts:: e
 
 BUILD_PACKAGES := gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config
 DEMO_PACKAGES := perftest
-BENCH_PACKAGES := redis-server librdmacm-dev tmux curl perftest ucx-utils openmpi-bin netpipe-openmpi hpcc iperf3 nftables iproute2
+BENCH_PACKAGES := librocksdb-dev redis-server librdmacm-dev tmux curl perftest ucx-utils openmpi-bin netpipe-openmpi hpcc iperf3 nftables iproute2
 BENCH_PACKAGES += fio nbdkit g++ libtbb-dev
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
 LINT_PACKAGES := shellcheck python3-venv

@@ -6,6 +6,7 @@ mod gate_steps;
 mod mpi;
 mod observe;
 mod roce;
+mod sched;
 mod tasks;
 mod verbs;
 
@@ -21,4 +22,5 @@ pub static SUITES: &[Suite] = &[
     roce::SUITE,
     observe::SUITE,
     tasks::SUITE,
+    sched::SUITE,
 ];
