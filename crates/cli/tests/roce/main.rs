@@ -3,5 +3,6 @@
 mod device;
 mod policy;
 mod site;
+mod soft_roce;
 mod troubles;
 mod wire;
