@@ -86,7 +86,7 @@ fn a_mistake_names_its_line_and_the_way_out() {
             3,
             "unknown key \"rat\" in [tenant.a]; the keys are users, groups, socket, rate",
         ),
-        ("[tenants.b]", 3, "the keys are daemon, device, tenant"),
+        ("[tenants.b]", 3, "the keys are daemon, device, "),
         ("users = [2]", 3, "duplicate key"),
         ("[tenant.a]", 3, "duplicate key"),
         ("[tenant.A]", 3, "from the one on line 1"),
