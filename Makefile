@@ -26,6 +26,7 @@ LINT_PACKAGES := shellcheck python3-venv
 TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
 	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils tshark prometheus
 TEST_PACKAGES += qemu-utils libnbd-bin nbd-client e2fsprogs graphviz
+TEST_PACKAGES += etcd-server vde-switch vde-wirefilter
 
 .PHONY: build demo test modes quick bench lint lint-rust loom
 .NOTPARALLEL:

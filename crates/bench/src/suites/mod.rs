@@ -3,6 +3,7 @@
 mod cord;
 mod gate;
 mod gate_steps;
+mod hosts;
 mod mpi;
 mod observe;
 mod roce;
@@ -19,6 +20,7 @@ pub static SUITES: &[Suite] = &[
     gate::SUITE,
     cord::SUITE,
     gate_steps::SUITE,
+    hosts::SUITE,
     roce::SUITE,
     observe::SUITE,
     tasks::SUITE,
