@@ -1,0 +1,9 @@
+//! `cordage block`, with real processes and real clients.
+
+mod client;
+mod commands;
+mod deaths;
+mod files;
+mod programs;
+mod site;
+mod tenants;
