@@ -107,11 +107,15 @@ impl Source for Buffers<'_> {
 
     #[inline]
     fn give(&mut self, space: Space<'_>) {
-        let mut to = space.as_ptr();
-        self.walk(space.len(), |from, len| {
-            // SAFETY: the run is the program's, and the runs together are as long as the space.
-            unsafe { ptr::copy_nonoverlapping(from, to, len) };
-            to = to.wrapping_add(len);
+        let (all, mut rest) = (space.len(), Some(space));
+        self.walk(all, |from, len| {
+            // SAFETY: the run is the program's, which lends it for the call.
+            let run = unsafe { std::slice::from_raw_parts(from, len) };
+            // Stores that bypass the cache must be aligned.
+            let odd =
+                rest.as_ref().filter(|it| it.is_streaming()).map(|it| it.as_ptr().align_offset(64));
+            let (front, back) = Bytes::from(run).split(odd.unwrap_or(0));
+            rest = rest.take().map(|space| space.fill(front).fill(back));
         });
     }
 

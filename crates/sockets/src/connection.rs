@@ -51,6 +51,8 @@ pub struct Connection {
     pub written: AtomicBool,
     /// It is, or was, in an epoll set that reports only changes.
     pub edge_triggered: AtomicBool,
+    /// The last read blocked, and the ring answered it.
+    pub brisk: AtomicBool,
 }
 
 pub enum Found {
@@ -89,6 +91,7 @@ pub fn find(fd: c_int, due: bool, reason: Option<Reason>) -> Found {
         watched: false.into(),
         written: false.into(),
         edge_triggered: false.into(),
+        brisk: false.into(),
     });
     if let Some(link) = &connection.link {
         link.connection.get_or_init(|| Arc::downgrade(&connection));

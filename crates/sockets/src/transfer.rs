@@ -11,7 +11,7 @@ use libc::{MSG_DONTWAIT, MSG_PEEK, iovec};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::Timeout;
 
-use crate::border::{SavedErrno, checked, inside, restarts};
+use crate::border::{HeldSignals, SavedErrno, checked, inside, restarts};
 use crate::buffers::Buffers;
 use crate::connection::{Connection, Orphans};
 use crate::wait::{self, Sleep, Spinner};
@@ -73,9 +73,15 @@ impl Read<'_> {
     }
 
     /// Waits as a blocking `recv` does, and reads.
-    fn block(&mut self, deadline: &mut Option<Option<Duration>>) -> Result<()> {
-        let mut signals = None;
-        if wait::spin(self, None, &mut signals)? != 0 {
+    fn block(
+        &mut self,
+        deadline: &mut Option<Option<Duration>>,
+        signals: &mut Option<HeldSignals>,
+    ) -> Result<()> {
+        let taken = self.connection.channel.incoming().taken();
+        if wait::spin(self, None, signals)? != 0 {
+            let by_ring = self.connection.channel.incoming().taken() == taken;
+            self.connection.brisk.store(by_ring && self.connection.link.is_none(), Relaxed);
             return Ok(());
         }
         let socket = self.connection.socket(self.fd, 0);
@@ -85,14 +91,17 @@ impl Read<'_> {
         };
         // The kernel restarts a call only if it has neither read anything nor a timeout.
         let partial = self.buffers.done() != 0;
-        if let Some(restarts) = signals.take().and_then(|signals| signals.waiting())
+        if let Some(restarts) = signals
+            .take_if(|_| self.connection.link.is_none())
+            .and_then(|signals| signals.waiting())
             && (!restarts || partial || left().is_some())
         {
             return Err(Errno::INTR);
         }
         loop {
             if self.connection.link.is_some() {
-                self.doze_distant(left(), partial)?;
+                let mask = signals.get_or_insert_with(HeldSignals::new).mask();
+                self.doze_distant(Sleep { time: left(), mask }, partial)?;
             } else {
                 self.doze(partial.then(&mut left))?;
             }
@@ -139,11 +148,12 @@ impl Read<'_> {
     }
 
     /// A poll does not say which signal ended it, so the call restarts if every handler asks for that.
-    fn doze_distant(&self, time: Option<Duration>, partial: bool) -> Result<()> {
-        let sleep = Sleep { time, ..Sleep::NONE };
+    fn doze_distant(&self, sleep: Sleep, partial: bool) -> Result<()> {
         match distant::sleep(vec![distant::readable(self.fd)], sleep, || self.is_ready()) {
             Ok(false) => Err(Errno::AGAIN),
-            Err(Errno::INTR) if !partial && time.is_none() && restarts(|_| true) == Some(true) => {
+            Err(Errno::INTR)
+                if !partial && sleep.time.is_none() && restarts(|_| true) == Some(true) =>
+            {
                 Ok(())
             }
             result => result.map(drop),
@@ -208,10 +218,18 @@ unsafe fn receive_on(fd: c_int, parts: *const iovec, count: usize, flags: c_int)
     let how = Reading { peek: flags & MSG_PEEK != 0, thorough };
     let mut read = Read { fd, connection: &connection, buffers, how };
     let (mut socket, mut deadline) = (connection.socket(fd, flags), None);
+    let channel = &connection.channel;
+    // Polling the fabric can take a while, and a signal must not get lost in that.
+    let mut signals = (channel.is_distant() && !channel.is_readable()).then(HeldSignals::new);
+    // Asking the kernel whether to block would take longer than the answer does.
+    let brisk = flags & MSG_DONTWAIT == 0 && connection.brisk.load(Relaxed);
+    if brisk && !wait::expect(|| channel.is_readable()) {
+        connection.brisk.store(false, Relaxed);
+    }
     let result = loop {
         let before = read.buffers.done();
         let result = match read.attempt() {
-            Ok(0) if socket.is_blocking() => read.block(&mut deadline),
+            Ok(0) if socket.is_blocking() => read.block(&mut deadline, &mut signals),
             Ok(0) => Err(Errno::AGAIN),
             result => result.map(drop),
         };
@@ -219,7 +237,7 @@ unsafe fn receive_on(fd: c_int, parts: *const iovec, count: usize, flags: c_int)
             break result;
         }
     };
-    let (done, channel) = (read.buffers.done(), &connection.channel);
+    let done = read.buffers.done();
     if done == 0 && matches!(result, Err(Errno::NOTSOCK | Errno::FAULT)) && !socket.is_same() {
         // The number was closed unseen, and is now something else.
         errno.restore();

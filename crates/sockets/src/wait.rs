@@ -107,6 +107,12 @@ pub fn spin(
     result
 }
 
+/// Watches for something that is expected at once.
+#[inline]
+pub fn expect(has_come: impl Fn() -> bool) -> bool {
+    PATIENCE.get().expect(has_come)
+}
+
 /// Sleeps once, unless a ring has something.
 fn sleep(waiter: &mut impl Waiter, sleep: Sleep) -> Result<usize> {
     let may_sleep = waiter.park();
@@ -121,6 +127,9 @@ fn sleep(waiter: &mut impl Waiter, sleep: Sleep) -> Result<usize> {
 /// The whole of a `poll`, `select` or `epoll_wait`.
 #[inline]
 pub fn wait(waiter: &mut impl Waiter, asked: Sleep) -> Result<usize> {
+    // Polling the fabric can take a while, and a signal must not get lost in that.
+    let lasts = distant::is_running() && asked.time != Some(Duration::ZERO);
+    let mut signals = lasts.then(HeldSignals::new);
     distant::attend(32);
     let found = waiter.look(Sleep::NONE)?;
     if found != 0 {
@@ -129,7 +138,7 @@ pub fn wait(waiter: &mut impl Waiter, asked: Sleep) -> Result<usize> {
     if asked.time == Some(Duration::ZERO) {
         return if asked.mask.is_null() { Ok(0) } else { waiter.look(asked) };
     }
-    let (deadline, mut signals) = (deadline(asked), None);
+    let deadline = deadline(asked);
     let found = spin(waiter, asked.time, &mut signals)?;
     let held = signals.as_ref().filter(|_| asked.mask.is_null());
     if found != 0 {

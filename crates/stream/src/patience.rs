@@ -7,7 +7,7 @@ use crate::now;
 /// Longer than a sleeping peer takes to wake and answer, or two sleepers would never both be awake.
 const LONGEST: Duration = Duration::from_micros(150);
 /// The time between two looks at the kernel, each of which also offers the core to others.
-const STRIDE: Duration = Duration::from_micros(3);
+const STRIDE: Duration = Duration::from_micros(10);
 /// A yield that takes this long has let another thread run.
 const CROWDED: Duration = Duration::from_micros(2);
 /// One that takes this long has given a whole time slice to a program that computes.
@@ -56,6 +56,18 @@ impl Patience {
         last_slow: Duration::ZERO,
         sleepy_until: Duration::ZERO,
     };
+
+    /// Watches for an answer that is expected within a stride, without a system call.
+    #[inline]
+    pub fn expect(&self, has_come: impl Fn() -> bool) -> bool {
+        if !has_come() && !self.crowded && self.skip == 0 {
+            let end = now() + STRIDE;
+            while !has_come() && now() < end {
+                std::hint::spin_loop();
+            }
+        }
+        has_come()
+    }
 
     /// Begins a spin of at most `limit`, if one is worth trying.
     #[inline]

@@ -1,8 +1,10 @@
 //! Writing to a channel.
 
+use std::cell::RefCell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use cordage_link::stores::{BULK, Stores};
 use cordage_ring::{Bytes, Space};
 use rustix::thread::futex::{self, Flags};
 
@@ -17,7 +19,11 @@ const CHUNK: u64 = 32 << 10;
 const TURN: usize = 1 << 20;
 /// How long a full ring is waited on while the reader does not move. The socket has far more room.
 const BLOCKING_WAIT: Duration = Duration::from_millis(5);
-const NONBLOCKING_WAIT: Duration = Duration::from_micros(500);
+const NONBLOCKING_WAIT: Duration = Duration::from_millis(2);
+
+thread_local! {
+    static STORES: RefCell<Stores> = RefCell::default();
+}
 
 /// How a turn at writing ended. The source says how far it got.
 #[derive(Debug)]
@@ -123,8 +129,8 @@ impl Channel {
         let rest = source.left().saturating_sub(TURN);
         let mut capacity = self.open(wire, source, if self.distant { DISTANT } else { 0 })?;
         while source.left() > rest {
-            let reads = lane.reader.reads.load(SeqCst);
-            let free = capacity.saturating_sub(cursors.pending());
+            let pending = cursors.pending();
+            let free = capacity.saturating_sub(pending);
             // A small write goes in whole, as it would into the socket.
             if free >= source.left().min(WHOLE).min(capacity as usize) as u64 {
                 let len = free.min(CHUNK).min(source.left() as u64) as usize;
@@ -144,7 +150,10 @@ impl Channel {
                 }
                 capacity = self.open(wire, source, 4 * capacity)?;
             } else {
-                self.await_read(wire, reads)?;
+                let reads = lane.reader.reads.load(SeqCst);
+                if cursors.pending() == pending {
+                    self.await_read(wire, reads)?;
+                }
             }
         }
         Ok(())
@@ -154,8 +163,12 @@ impl Channel {
     #[inline]
     fn put(&self, source: &mut impl Source, len: usize) -> bool {
         let (cursors, head) = (self.outgoing(), self.outgoing().head());
-        for space in self.layout.space(self.end, cursors.size(), head, len) {
-            source.give(space);
+        let spaces = self.layout.space(self.end, cursors.size(), head, len);
+        let give =
+            |streaming| spaces.into_iter().for_each(|it| source.give(it.streaming(streaming)));
+        match len < BULK || self.distant {
+            true => give(false),
+            false => STORES.with_borrow_mut(|stores| stores.write(len, give)),
         }
         cursors.publish(head.wrapping_add(len as u64))
     }

@@ -411,6 +411,11 @@ impl Link {
         unread
     }
 
+    /// Whether the far end fell silent in a recall, so that nobody knows what it sent again.
+    pub fn is_torn(&self) -> bool {
+        self.silent.load(SeqCst) && self.mirror().thaw(self.channel.incoming().pending())
+    }
+
     /// After the last descriptor has been closed.
     pub fn end(&self) {
         let mut state = self.state.lock();

@@ -34,6 +34,11 @@ pub fn station(options: &Options) -> Option<&'static Station> {
         .inspect(|it| STATION.store(std::ptr::from_ref(*it).cast_mut(), Release))
 }
 
+#[inline]
+pub fn is_running() -> bool {
+    running().is_some()
+}
+
 /// The endpoint is the parent's alone.
 pub fn in_child() {
     STATION.store(std::ptr::null_mut(), Release);

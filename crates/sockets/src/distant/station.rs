@@ -16,7 +16,7 @@ use cordage_fabric::{
     ProtectionDomain, QueuePairOptions, Region, Service, Status, limits,
 };
 use cordage_ring::{Bell, Lock};
-use cordage_stream::{Mirror, Note, Patience, Reason, Turn, now};
+use cordage_stream::{Mirror, Note, Patience, Reason, Turn, Wire, now};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use super::link::{self, DEPTH, Fittings, Link};
@@ -226,12 +226,12 @@ impl Station {
         }
         if thorough || self.posts.load(Relaxed) >= DEPTH / 4 {
             self.posts.store(0, Relaxed);
-            let _ = port.completions.poll_with(usize::MAX, |done| {
-                books
-                    .links
-                    .get(&done.id)
-                    .inspect(|it| it.completed(done.status == Status::Success));
-            });
+            // Posting may complete a request, so the queue must not be locked while links are.
+            let mut done = Vec::new();
+            let _ = port.completions.poll_with(usize::MAX, |it| done.push((it.id, it.status)));
+            for (id, status) in done {
+                books.links.get(&id).inspect(|link| link.completed(status == Status::Success));
+            }
         }
         let searching = !books.searches.is_empty();
         drop(books);
@@ -347,6 +347,10 @@ impl Station {
             busy |= link.check_reader(checks);
             if link.dismissed.swap(false, SeqCst) {
                 let connection = link.connection.get().and_then(Weak::upgrade);
+                if let Some(connection) = connection.as_ref().filter(|_| link.is_torn()) {
+                    let socket = connection.socket(connection.fd.load(Relaxed), 0);
+                    Some(socket).filter(|it| it.is_same()).iter_mut().for_each(Wire::abort);
+                }
                 match connection.is_none_or(|it| it.flush(it.fd.load(Relaxed))) {
                     true => link.tell(Note::Left),
                     false => link.dismissed.store(true, SeqCst),

@@ -90,12 +90,11 @@ impl Link {
         }
     }
 
-    /// Whether the ring calls for an event.
+    /// How far the ring has got, if that calls for an event.
     #[inline]
-    fn is_due(&self, events: u32) -> bool {
-        let is_new = |mark: Mark| self.reported.is_none_or(|it| it.stream != mark.stream);
-        self.armed
-            && self.connection.channel.mark().is_some_and(|it| events & EDGE == 0 || is_new(it))
+    fn due(&self, events: u32) -> Option<Mark> {
+        let is_new = |mark: &Mark| self.reported.is_none_or(|it| it.stream != mark.stream);
+        self.connection.channel.mark().filter(|it| self.armed && (events & EDGE == 0 || is_new(it)))
     }
 
     /// Whether the kernel's edge is only a recall, of bytes that have been reported already.
@@ -243,7 +242,7 @@ impl Interests {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.hot_links().any(|(events, link)| link.is_due(events))
+        self.hot_links().any(|(events, link)| link.due(events).is_some())
     }
 
     /// Whether the rings should go before the kernel, this once.
@@ -259,7 +258,7 @@ impl Interests {
         for &fd in &self.hot {
             let Some((events, _, link)) = linked(&mut self.by_fd, fd) else { continue };
             link.set_parked(true);
-            if link.is_due(events) {
+            if link.due(events).is_some() {
                 may_sleep = false;
             } else if link.armed {
                 // More bytes behind those that have been reported would wake nobody.
@@ -298,13 +297,15 @@ impl Interests {
         while let Some(&fd) = self.hot.get(index) {
             index += 1;
             let Some((wanted, data, link)) = linked(&mut self.by_fd, fd) else { continue };
-            if link.merged != self.merges && link.is_due(wanted) {
+            if link.merged != self.merges
+                && let Some(mark) = link.due(wanted)
+            {
                 if events.len == events.room {
                     // Those that were left out come first next time.
                     self.starved = kept != 0;
                     return self.hot.rotate_left(index - 1);
                 }
-                link.active = self.clock;
+                (link.active, link.reported) = (self.clock, Some(mark));
                 events.put(
                     events.len,
                     epoll_event { events: fire(epoll, fd, wanted, data, link), u64: data },
@@ -349,7 +350,6 @@ fn fire(epoll: c_int, fd: c_int, wanted: u32, data: u64, link: &mut Link) -> u32
     if wanted & (EDGE | ONE_SHOT) == 0 {
         return events;
     }
-    link.reported = link.connection.channel.mark();
     if wanted & WRITABLE != 0 {
         // An edge shows all that is true of the descriptor, new or not.
         let socket = link.connection.socket(fd, 0);
