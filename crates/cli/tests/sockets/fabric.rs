@@ -1,0 +1,141 @@
+//! Connections between tenants and between hosts, which go through daemons.
+
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+
+use cordage_testkit::{Cluster, Command, Fabric, Process, Setup, is_root, require, wait_until};
+
+use crate::{CASES, PYTHON, eager, ends, run, script};
+
+const USERS: [u32; 2] = [60_911, 60_912];
+
+/// Removes what the programs of a managed fabric leave in the machine's `/dev/shm`.
+struct Tidy<'a>(&'a Fabric);
+
+impl Drop for Tidy<'_> {
+    fn drop(&mut self) {
+        use std::os::unix::fs::MetadataExt;
+        let Ok(folder) = self.0.directory().metadata() else { return };
+        let prefix = format!("cordage-sockets-{:x}-{:x}-", folder.dev(), folder.ino());
+        for entry in Path::new("/dev/shm").read_dir().unwrap().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&prefix) {
+                let _ = std::fs::remove_dir_all(entry.path());
+            }
+        }
+    }
+}
+
+/// An echo server, and a client that checks it for ever.
+fn converse(
+    fabric: &Fabric,
+    [server, client]: [Command; 2],
+    host: &str,
+    port: u16,
+) -> [Process; 2] {
+    let echo = script(fabric, "echo.py");
+    let mut server = server.arg(&echo).words(&format!("serve {host} {port}")).spawn();
+    server.wait_for_port(port);
+    [server, client.arg(&echo).words(&format!("repeat {host} {port} 20")).spawn()]
+}
+
+fn await_rounds(client: &mut Process) {
+    let before = client.stdout().len();
+    client.wait_until("it has echoed more", |client| client.stdout().len() > before + 20);
+}
+
+fn await_fabric(fabric: &Fabric, port: u16, count: usize) {
+    wait_until("bytes have crossed the fabric both ways", || {
+        let ends = ends(fabric, port);
+        let busy = |end: &serde_json::Value, name: &str| end[name].as_u64() > Some(600_000);
+        let crossed = |end| busy(end, "sent_bytes") && busy(end, "received_bytes");
+        ends.len() == count && ends.iter().all(|end| end["path"] == "fabric" && crossed(end))
+    });
+}
+
+fn tenants(reach: [&str; 2]) -> String {
+    let tenant = |name, index: usize| {
+        format!("[tenant.{name}]\nusers = [{}]\nreach = [{}]\n", USERS[index], reach[index])
+    };
+    tenant("a", 0) + &tenant("b", 1)
+}
+
+#[test]
+fn tenants_are_accounted_and_go_on_by_tcp_or_fail_loudly_without_the_daemon() {
+    require!(is_root(), "the test needs two users");
+    let fabric = Fabric::managed(&tenants(["'a', 'b'"; 2]));
+    let (_tidy, port) = (Tidy(&fabric), fabric.free_port());
+    let both = USERS.map(|user| fabric.as_user(user, run(&fabric, PYTHON)));
+    let [_server, mut client] = converse(&fabric, both, "127.0.0.1", port);
+    await_fabric(&fabric, port, 2);
+    await_rounds(&mut client);
+    for name in ["a", "b"] {
+        assert!(fabric.tenant(name)["account"]["bytes"].as_u64() > Some(600_000));
+    }
+
+    fabric.kill_daemon();
+    let before = client.stdout().len();
+    wait_until("the client has gone on, or has been told", || {
+        client.stdout().len() > before + 20 || client.stderr().contains("Error")
+    });
+    assert!(!client.stderr().contains("AssertionError"), "{}", client.stderr());
+}
+
+#[test]
+fn tenants_that_do_not_reach_each_other_get_tcp() {
+    require!(is_root(), "the test needs two users");
+    let fabric = Fabric::managed(&tenants(["'a'", "'b'"]));
+    let (_tidy, port) = (Tidy(&fabric), fabric.free_port());
+    let both = USERS.map(|user| fabric.as_user(user, run(&fabric, PYTHON)));
+    let [_server, mut client] = converse(&fabric, both, "127.0.0.1", port);
+    wait_until("status names the policy", || {
+        ends(&fabric, port).iter().any(|end| end["reason"].as_str().unwrap().contains("daemon"))
+    });
+    await_rounds(&mut client);
+    assert_eq!(crate::totals(&fabric), (0, 0));
+}
+
+#[test]
+fn hosts_converse_over_their_trunk() {
+    let Some(cluster) = Cluster::start(2, "") else { return };
+    let port = cluster[0].free_port();
+    let both = [0, 1].map(|host| run(&cluster[host], PYTHON));
+    let [_server, mut client] = converse(&cluster[0], both, &cluster.address(0), port);
+    await_fabric(&cluster[1], port, 1);
+    await_rounds(&mut client);
+    cluster[1].assert_carried(2, 600_000);
+}
+
+/// A tenant that may not use `direct` sends even its own connections through the daemon.
+#[test]
+fn the_cases_hold_through_the_daemon() {
+    let setup = Setup::default().shm_bytes(256 << 20);
+    let Some(fabric) = setup.start_in(cordage_testkit::Mode::Relay) else { return };
+    let cases = "every_name sendfile_keeps sizes_around shutdown_behind close_and_exit a_sleeper_wakes \
+        two_threads a_signal_interrupts_or carries_on another_process_is raw_system a_one_shot prefork";
+    let command = eager(run(&fabric, fabric.stage(CASES.path())));
+    command.env("SETTLE", "1").words(cases).succeed();
+    fabric.assert_carried(100, 1 << 20);
+}
+
+#[test]
+fn the_daemon_vouches_only_for_a_socket_of_the_caller() {
+    require!(is_root(), "the test needs a second user");
+    let fabric = Fabric::managed("");
+    let options = cordage_fabric::Options::in_directory(fabric.directory());
+    let device = cordage_fabric::Device::open(&options).unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let (near, far) = (socket.local_addr().unwrap(), socket.peer_addr().unwrap());
+    let cookie = rustix::net::sockopt::socket_cookie(&socket).unwrap();
+    let refusal = |ends, cookie| device.claim_socket(ends, cookie, 7).err().map(|it| it.errno());
+    assert_eq!(refusal((near, far), cookie + 1), Some(libc::EACCES));
+    assert_eq!(refusal((far, near), cookie), Some(libc::EACCES));
+
+    let claim = device.claim_socket((near, far), cookie, 7).unwrap();
+    assert_eq!(device.find_socket((far, near)), Some((device.port().lid, 7)));
+    drop(claim);
+    assert_eq!(device.find_socket((far, near)), None);
+
+    std::os::unix::fs::fchown(&socket, Some(USERS[0]), None).unwrap();
+    assert_eq!(refusal((near, far), cookie), Some(libc::EACCES));
+}
