@@ -30,7 +30,7 @@ pub mod record;
 pub mod section;
 pub mod socket;
 pub mod status;
-mod stores;
+pub mod stores;
 pub mod tcp;
 pub mod verdict;
 

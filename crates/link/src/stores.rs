@@ -9,13 +9,14 @@ use std::time::Duration;
 use crate::clock;
 
 /// Smaller payloads are written the ordinary way, which gets them to the reader soonest.
-pub(crate) const BULK: usize = 16 << 10;
+pub const BULK: usize = 16 << 10;
 /// Of this many frames, the first few are timed the way in use and the next few the other way.
 const ROUND: u32 = 512;
 const SAMPLES: u32 = 4;
 
+/// What one writer has learned.
 #[derive(Default)]
-pub(crate) struct Stores {
+pub struct Stores {
     frames: u32,
     streaming: bool,
     /// This round's best time for a KiB, by ordinary and by streaming stores. The best is the one least
@@ -26,7 +27,7 @@ pub(crate) struct Stores {
 impl Stores {
     /// Runs `write`, telling it whether to stream its `len` bytes.
     #[inline]
-    pub(crate) fn write<R>(&mut self, len: usize, write: impl FnOnce(bool) -> R) -> R {
+    pub fn write<R>(&mut self, len: usize, write: impl FnOnce(bool) -> R) -> R {
         let place = self.frames;
         self.frames = (place + 1) % ROUND;
         let timed = place < 2 * SAMPLES;
