@@ -20,11 +20,16 @@ BUILD_PACKAGES := gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config
 DEMO_PACKAGES := perftest
 BENCH_PACKAGES := librocksdb-dev redis-server librdmacm-dev tmux curl perftest ucx-utils openmpi-bin netpipe-openmpi hpcc iperf3 nftables iproute2
 BENCH_PACKAGES += fio nbdkit g++ libtbb-dev
+BENCH_PACKAGES += sockperf redis-tools nginx-light wrk
+SOCKET_PACKAGES := memcached postgresql curl openssh-server openssh-client libnss-wrapper nodejs \
+	golang-go $(shell /usr/bin/python3 -c \
+	'import sys; print("libpython3.%d-testsuite" % sys.version_info[1])' 2>/dev/null)
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
 LINT_PACKAGES := shellcheck python3-venv
 # Under systemd, Debian's prometheus starts a service. The tests run their own, so it can be disabled.
 TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
 	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils tshark prometheus
+TEST_PACKAGES += $(SOCKET_PACKAGES)
 TEST_PACKAGES += qemu-utils libnbd-bin nbd-client e2fsprogs graphviz
 TEST_PACKAGES += etcd-server vde-switch vde-wirefilter
 
@@ -70,7 +75,8 @@ lint-rust:
 # The flag changes every crate, so sharing a target directory would rebuild them all each time.
 loom:
 	RUSTFLAGS="--cfg loom" CARGO_PROFILE_RELEASE_LTO=off \
-		$(CARGO) test --locked -p cordage-ring --release --test loom --target-dir $(TARGET)/loom
+		$(CARGO) test --locked -p cordage-ring -p cordage-stream --release --test loom \
+		--target-dir $(TARGET)/loom
 
 # Standard output carries the results alone. The harness only starts programs, so it needs no
 # optimising.

@@ -10,6 +10,8 @@
 //! - Nobody sleeps on the ring. A reader sleeps on the socket, and is woken by the stream's next byte.
 //!
 //! So TCP never carries a byte that is not the program's, and is always a correct way on.
+// loom checks the cursors alone, since its atomics cannot live in a segment.
+#![cfg(not(loom))]
 #![deny(unsafe_code)]
 
 mod channel;

@@ -1,9 +1,13 @@
 //! Every interleaving of a direction's reader, writer and sleeper.
 #![cfg(loom)]
 
+#[allow(dead_code)]
+#[path = "../src/cursors.rs"]
+mod cursors;
+
 use std::sync::Arc;
 
-use cordage_stream::cursors::Cursors;
+use cursors::Cursors;
 use loom::thread;
 
 #[test]

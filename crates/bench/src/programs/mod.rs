@@ -6,6 +6,7 @@ pub(crate) mod mpi;
 pub(crate) mod perftest;
 pub(crate) mod roce;
 pub(crate) mod sched;
+pub(crate) mod sockets;
 pub(crate) mod tasks;
 pub(crate) mod ucx;
 

@@ -8,6 +8,7 @@ mod mpi;
 mod observe;
 mod roce;
 mod sched;
+mod sockets;
 mod tasks;
 mod verbs;
 
@@ -25,4 +26,5 @@ pub static SUITES: &[Suite] = &[
     observe::SUITE,
     tasks::SUITE,
     sched::SUITE,
+    sockets::SUITE,
 ];
