@@ -19,6 +19,8 @@ pub mod report;
 mod service;
 mod store;
 mod tasks;
+#[cfg(test)]
+mod tests;
 mod volume;
 mod world;
 
