@@ -4,6 +4,7 @@ mod client;
 mod commands;
 mod deaths;
 mod files;
+mod guest;
 mod programs;
 mod site;
 mod tenants;
