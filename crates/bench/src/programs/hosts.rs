@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use cordage_testkit::{Cluster, Command, Output, build_example};
+use cordage_testkit::{Cluster, Command, Output, build_example, wait_until};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -38,6 +38,11 @@ pub(crate) struct Hosts {
 impl Hosts {
     pub(crate) fn start(way: Way) -> Self {
         let cluster = Cluster::network(2).expect("this suite needs root");
+        // The kernel reports a new link's carrier a moment later, and until then UCX does not see the link.
+        for host in cluster.iter() {
+            let state = || host.plain("ip").words("link show eth0").succeed().stdout;
+            wait_until("the link was up", || state().contains("state UP"));
+        }
         let allowed = sched_getaffinity(None).expect("read the CPU affinity");
         let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
         let cpus = [(); 2].map(|()| cpus.next().expect("benchmarks need two CPUs"));
