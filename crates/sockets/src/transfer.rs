@@ -134,8 +134,8 @@ impl Read<'_> {
         }
         let result = match left {
             Some(time) => await_socket(fd, libc::POLLIN, time),
-            // SAFETY: the buffer has one byte.
             None => {
+                // SAFETY: the buffer has one byte.
                 checked(unsafe { hidden::recv::call(fd, [0u8].as_mut_ptr().cast(), 1, MSG_PEEK) })
             }
         };

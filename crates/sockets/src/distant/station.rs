@@ -49,6 +49,8 @@ struct Books {
     searches: Vec<(Arc<Link>, Duration, usize)>,
 }
 
+type Bells = Vec<Arc<Bell>>;
+
 pub struct Station {
     port: OnceLock<Port>,
     arrivals: Lock<Vec<Arc<Link>>>,
@@ -62,7 +64,7 @@ pub struct Station {
     /// Requests that have been posted since their completions were last collected.
     posts: AtomicU32,
     /// The bells of the program's threads that are asleep, and some to spare.
-    sleepers: Lock<(Vec<Arc<Bell>>, Vec<Arc<Bell>>)>,
+    sleepers: Lock<(Bells, Bells)>,
 }
 
 fn bell() -> Option<Bell> {
