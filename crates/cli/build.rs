@@ -50,15 +50,20 @@ fn main() {
         // The bridge is found even in a child whose LD_LIBRARY_PATH was overwritten.
         .arg("-Wl,--enable-new-dtags,-rpath,$ORIGIN"));
 
-    let archive = compile("cordage-sockets", &out);
-    fs::write(out.join("sockets.map"), format!("{{ local: {PRIVATE_SYMBOLS} }};")).unwrap();
-    run(library("sockets.so", "libcordage-sockets.so")
-        .arg("-Wl,--whole-archive")
-        .arg(archive)
-        .args(["-Wl,--no-whole-archive", "-Wl,--as-needed"])
-        .args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"])
-        .args(["-Wl,--version-script=sockets.map", "-Wl,--gc-sections,--strip-debug"])
-        .args(["-Wl,-Bsymbolic-functions", "-Wl,-z,nodelete"]));
+    for (name, soname, exported) in [
+        ("sockets", "libcordage-sockets.so", format!("local: {PRIVATE_SYMBOLS}")),
+        ("tasks-c", "libcordage-tasks.so.1", "global: cordage_*; local: *;".into()),
+    ] {
+        let archive = compile(&format!("cordage-{name}"), &out);
+        fs::write(out.join("exports.map"), format!("{{ {exported} }};")).unwrap();
+        run(library(&format!("{name}.so"), soname)
+            .arg("-Wl,--whole-archive")
+            .arg(archive)
+            .args(["-Wl,--no-whole-archive", "-Wl,--as-needed"])
+            .args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"])
+            .args(["-Wl,--version-script=exports.map", "-Wl,--gc-sections,--strip-debug"])
+            .args(["-Wl,-Bsymbolic-functions", "-Wl,-z,nodelete"]));
+    }
 
     for (name, file) in [("VERBS", "verbs.so"), ("SOCKETS", "sockets.so")] {
         let mut hasher = DefaultHasher::new();
@@ -110,7 +115,10 @@ fn read_headers(out: &Path) -> Vec<String> {
     for path in paths {
         writeln!(list, "({:?}, include_bytes!({path:?})),", path.file_name().unwrap()).unwrap();
         let name = |line: &str| Some(line.strip_prefix("int ")?.split_once('(')?.0.to_owned());
-        calls.extend(fs::read_to_string(path).unwrap().lines().filter_map(name));
+        // The task runtime has a library of its own.
+        if !path.ends_with("tasks.h") {
+            calls.extend(fs::read_to_string(path).unwrap().lines().filter_map(name));
+        }
     }
     fs::write(out.join("headers.rs"), format!("&[{list}]")).unwrap();
     calls

@@ -1,4 +1,4 @@
-//! `cordage sdk`: writes what a C program needs to be built against libcordage.
+//! `cordage sdk`: writes what a C program needs to be built against libcordage or libcordage-tasks.
 
 use std::fs;
 use std::io::{self, Write};
@@ -10,6 +10,8 @@ use anyhow::{Context, Result, ensure};
 pub const SONAME: &str = "libcordage.so.1";
 /// What they link against. Its calls fail, and say that `cordage run` is missing.
 const STUB: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcordage.so"));
+/// The task runtime, which is whole in itself.
+const TASKS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tasks-c.so"));
 const HEADERS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
 
 #[derive(clap::Args)]
@@ -24,21 +26,27 @@ pub fn sdk(options: Options) -> Result<()> {
     let plain = |text: &&str| !text.contains(|c: char| c.is_control() || "\"'\\$#,:".contains(c));
     let text = prefix.to_str().filter(plain);
     ensure!(text.is_some(), "pkg-config and the linker cannot name the directory {prefix:?}");
-    let package = format!(
-        "prefix={}\nincludedir=${{prefix}}/include\nlibdir=${{prefix}}/lib\n\n\
-         Name: cordage\nDescription: {}\nVersion: {}\nRequires: libibverbs\n\
-         Cflags: -I${{includedir}}\nLibs: -L${{libdir}} -Wl,-rpath,${{libdir}} -lcordage\n",
-        text.unwrap_or_default().replace(' ', "\\ "),
-        env!("CARGO_PKG_DESCRIPTION"),
-        env!("CARGO_PKG_VERSION"),
-    );
+    let package = |name: &str, requires: &str| {
+        format!(
+            "prefix={}\nincludedir=${{prefix}}/include\nlibdir=${{prefix}}/lib\n\n\
+             Name: {name}\nDescription: {}\nVersion: {}\nRequires: {requires}\n\
+             Cflags: -I${{includedir}}\nLibs: -L${{libdir}} -Wl,-rpath,${{libdir}} -l{name}\n",
+            text.unwrap_or_default().replace(' ', "\\ "),
+            env!("CARGO_PKG_DESCRIPTION"),
+            env!("CARGO_PKG_VERSION"),
+        )
+    };
+    let (fabric, tasks) = (package("cordage", "libibverbs"), package("cordage-tasks", ""));
     let lib = prefix.join("lib");
     let headers =
         HEADERS.iter().map(|(name, text)| (prefix.join("include/cordage").join(name), *text));
     let rest = [
         (lib.join(SONAME), STUB),
         (lib.join("libcordage.so"), STUB),
-        (lib.join("pkgconfig/cordage.pc"), package.as_bytes()),
+        (lib.join("pkgconfig/cordage.pc"), fabric.as_bytes()),
+        (lib.join("libcordage-tasks.so.1"), TASKS),
+        (lib.join("libcordage-tasks.so"), TASKS),
+        (lib.join("pkgconfig/cordage-tasks.pc"), tasks.as_bytes()),
     ];
     for (path, content) in headers.chain(rest) {
         replace(&path, content).with_context(|| format!("cannot write {path:?}"))?;
