@@ -7,6 +7,17 @@ use std::os::fd::AsFd;
 use cordage_policy::config::cluster::{Cluster, Host};
 use cordage_ring::Bytes;
 
+use crate::rdma::Rdma;
+use crate::tcp::Tcp;
+
+/// Listens, in the way that the config asks for.
+pub fn open(cluster: &Cluster) -> anyhow::Result<Box<dyn Carrier>> {
+    Ok(match &cluster.rdma {
+        Some(settings) => Box::new(Rdma::open(cluster, settings)?),
+        None => Box::new(Tcp::open(cluster)?),
+    })
+}
+
 /// A way to make streams between daemons. No call waits. Its descriptor is readable when a stream can be
 /// accepted.
 pub trait Carrier: AsFd {

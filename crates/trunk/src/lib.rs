@@ -8,9 +8,9 @@ mod carrier;
 pub mod certificates;
 pub mod etcd;
 pub mod message;
+mod rdma;
 mod tcp;
 mod wire;
 
-pub use self::carrier::{Carrier, Stream};
-pub use self::tcp::Tcp;
+pub use self::carrier::{Carrier, Stream, open};
 pub use self::wire::{Kind, MAX_RECORD, Record, Wire};

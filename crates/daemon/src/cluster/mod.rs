@@ -24,7 +24,7 @@ use cordage_policy::config::cluster::{Cluster, Host as Entry};
 use cordage_ring::Bytes;
 use cordage_transport::frame::Header;
 use cordage_trunk::message::{Identity, Message, Owner};
-use cordage_trunk::{Carrier, Tcp, Wire};
+use cordage_trunk::{Carrier, Wire};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
@@ -100,7 +100,7 @@ fn key_of(lid: u16, id: EndpointId) -> u64 {
 impl Trunks {
     /// Listens, and gets this host its LID, which may mean waiting for etcd.
     pub(crate) fn open(cluster: &Cluster) -> Result<Self> {
-        let carrier = Box::new(Tcp::open(cluster)?);
+        let carrier = cordage_trunk::open(cluster)?;
         let membership = Membership::join(cluster)?;
         let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let edge = EventFlags::IN | EventFlags::ET;

@@ -35,6 +35,8 @@ pub struct Cluster {
     pub timeout_ms: u64,
     /// Where further hosts are listed.
     pub etcd: Option<Etcd>,
+    /// The device that carries the trunks, if TCP does not.
+    pub rdma: Option<Rdma>,
     /// In the file's order.
     pub hosts: Vec<Host>,
 }
@@ -60,6 +62,18 @@ pub struct Etcd {
     pub prefix: String,
     /// For `https`.
     pub tls: Option<Credentials>,
+}
+
+/// The `[cluster.rdma]` section.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Rdma {
+    /// As `ibv_devices` lists it.
+    pub device: String,
+    /// From one.
+    pub port: u8,
+    /// `None` for the GID of this host's address on Ethernet, and for none on InfiniBand.
+    pub gid_index: Option<u8>,
 }
 
 /// A host of the cluster.
@@ -154,9 +168,9 @@ pub(super) fn parse(
         return hosts.map_or(Ok(None), |hosts| Err(alone(hosts)));
     };
     #[rustfmt::skip]
-    let [name, listen, security, authority, certificate, key, rate, timeout, etcd] = section.fields(
+    let [name, listen, security, authority, certificate, key, rate, timeout, etcd, rdma] = section.fields(
         "in [cluster]",
-        ["name", "listen", "security", "authority", "certificate", "key", "rate", "timeout", "etcd"],
+        ["name", "listen", "security", "authority", "certificate", "key", "rate", "timeout", "etcd", "rdma"],
     )?;
     let name = name.ok_or_else(|| section.error("[cluster] needs this host's name"))?;
     let own = host_name(name, name.string("a host's name")?)?;
@@ -180,6 +194,7 @@ pub(super) fn parse(
         listen: listen.map_or(Ok(entry.address), address)?,
         rate: rate.map(|rate| rate.quantity(units::rate)).transpose()?,
         timeout_ms: timeout.map_or(Ok(DEFAULT_TIMEOUT_MS), |it| it.quantity(milliseconds))?,
+        rdma: rdma.map(parse_rdma).transpose()?,
         name: own,
         tls,
         etcd,
@@ -229,6 +244,21 @@ fn credentials(section: Value<'_>, files: [Option<Value<'_>>; 3]) -> Result<Opti
         })),
         _ => Err(section.error("authority, certificate and key go together; give all three")),
     }
+}
+
+fn parse_rdma(section: Value<'_>) -> Result<Rdma> {
+    let [device, port, gid_index] =
+        section.fields("in [cluster.rdma]", ["device", "port", "gid_index"])?;
+    let device =
+        device.ok_or_else(|| section.error("[cluster.rdma] needs a device, such as \"mlx5_0\""))?;
+    let byte = |value: Option<Value<'_>>, least| {
+        value.map(|it| Ok(it.between(least, 255)? as u8)).transpose()
+    };
+    Ok(Rdma {
+        device: device.string("a device's name")?.into(),
+        port: byte(port, 1)?.unwrap_or(1),
+        gid_index: byte(gid_index, 0)?,
+    })
 }
 
 fn parse_etcd(section: Value<'_>) -> Result<Etcd> {

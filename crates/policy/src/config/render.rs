@@ -47,6 +47,9 @@ impl Config {
                 _ => {}
             }
         }
+        if self.cluster.as_ref().is_some_and(|it| it.rdma.is_some() && it.tls.is_some()) {
+            warnings.push("TLS identifies the hosts, but does not encrypt trunks over RDMA".into());
+        }
         warnings
     }
 
@@ -111,6 +114,8 @@ impl Display for Config {
             row(f, "this host", Some(&cluster.name))?;
             row(f, "listens on", Some(cluster.listen))?;
             row(f, "security", Some(if cluster.tls.is_some() { "tls" } else { "plain" }))?;
+            let rdma = cluster.rdma.as_ref();
+            row(f, "carried by", rdma.map(|it| format!("{:?}, port {}", it.device, it.port)))?;
             row(f, "exit rate", Some(cluster.rate.map_or("unlimited".into(), show_rate)))?;
             row(f, "etcd", cluster.etcd.as_ref().and_then(|etcd| list(&etcd.servers, ", ")))?;
             for host in &cluster.hosts {

@@ -89,8 +89,15 @@ impl Fabric {
     /// Starts the daemon, at first or after its end, and waits until it serves.
     #[track_caller]
     pub fn start_daemon(&self) {
-        let command = self.cordage().privileged().timeout(LIFETIME);
-        let mut daemon = command.args(["daemon", "--config"]).arg(self.config_file()).spawn();
+        self.start_daemon_as(self.cordage());
+    }
+
+    /// The same, by a command that ends in the `cordage` executable.
+    #[track_caller]
+    pub fn start_daemon_as(&self, cordage: Command) {
+        let command =
+            cordage.privileged().timeout(LIFETIME).words("daemon --fabric").arg(&self.directory);
+        let mut daemon = command.arg("--config").arg(self.config_file()).spawn();
         daemon.wait_until("it served", |daemon| {
             daemon.stderr().split_once("serving").is_some_and(|(_, rest)| rest.contains('\n'))
         });
