@@ -167,6 +167,12 @@ pub trait Host: Memory {
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Sent;
 
+    /// Passes a response to a READ of an offered message on to
+    /// [`QueuePair::send_offered`](crate::QueuePair::send_offered), if the host makes offers.
+    fn send_offered(&self, _route: &mut Self::Route, _header: &Header, _: (Remote, usize)) -> Sent {
+        Sent::Denied
+    }
+
     /// Sends a frame without payload whenever there is room, even after the queue pair is gone.
     fn send_eventually(&self, route: &mut Self::Route, header: &Header);
 

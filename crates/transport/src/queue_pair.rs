@@ -6,12 +6,12 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use cordage_ring::{Bytes, Lock, Space};
+use cordage_ring::{Bytes, Lock};
 
 use crate::attributes::{Attributes, Capacity, Mask, Refusal, Service, State};
 use crate::completion::Event;
 use crate::frame::{self, Flags, Header, Op};
-use crate::host::{Counter, Denied, Host};
+use crate::host::{Counter, Denied, Host, Sent};
 use crate::request::{Remote, SendRequest, Sge};
 use crate::requester::Requester;
 use crate::responder::Responder;
@@ -168,16 +168,23 @@ impl<R: Default> QueuePair<R> {
         let _ = self.change(host, running);
     }
 
-    /// Checks a READ of `len` bytes of a message that is on [offer](frame::OFFER), and fills `into` if
-    /// there is one. Unlike the rest, the host calls it from within the responder.
+    /// Checks a READ of part of a message that is on [offer](frame::OFFER). Unlike the rest, the host
+    /// calls this and the next from within the responder.
     #[cold]
-    pub fn read_offered(
+    pub fn check_offered(&self, range: (Remote, usize)) -> Result<(), Denied> {
+        self.requester.lock().check_offered(&self.common, range)
+    }
+
+    /// Sends that part as a response. The requester is locked before the link is, as everywhere else.
+    #[cold]
+    pub fn send_offered(
         &self,
         host: &impl Host<Route = R>,
+        route: &mut R,
+        header: &Header,
         range: (Remote, usize),
-        into: Option<Space<'_>>,
-    ) -> Result<(), Denied> {
-        self.requester.lock().read_offered(&self.common, host, range, into)
+    ) -> Sent {
+        self.requester.lock().send_offered(&self.common, host, route, header, range)
     }
 
     /// Its attributes now.

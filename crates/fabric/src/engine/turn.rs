@@ -183,16 +183,13 @@ impl Memory for Turn<'_> {
     #[inline(always)]
     fn check(&self, domain: u32, at: Remote, len: u32, need: Access) -> Result<(), Denied> {
         if need == Access::REMOTE_READ && is_offer_key(at.key) {
-            return self.pair.machine.read_offered(self, (at, len as usize), None);
+            return self.pair.machine.check_offered((at, len as usize));
         }
         self.with_memory(domain, at, len as usize, need, |_| Ok(()))
     }
 
     #[inline(always)]
     fn read(&self, domain: u32, at: Remote, need: Access, into: Space<'_>) -> Result<(), Denied> {
-        if need == Access::REMOTE_READ && is_offer_key(at.key) {
-            return self.pair.machine.read_offered(self, (at, into.len()), Some(into));
-        }
         // SAFETY: a standing key grants the source, and the space is ours to write.
         let copy = |from: *mut u8| unsafe {
             guarded::copy_or_stream(into.as_ptr(), from, into.len(), into.is_streaming())
@@ -251,6 +248,10 @@ impl Host for Turn<'_> {
             false => self.send_plainly(route, header, len, fill),
             true => self.send_under_rules(route, header, len, fill),
         }
+    }
+
+    fn send_offered(&self, route: &mut Route, header: &Header, range: (Remote, usize)) -> Sent {
+        self.pair.machine.send_offered(self, route, header, range)
     }
 
     fn send_eventually(&self, route: &mut Route, header: &Header) {

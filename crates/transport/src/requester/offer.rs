@@ -4,8 +4,6 @@
 //! until it has read the message, so the usual retries repeat a lost offer, later requests stay behind
 //! it, and its acknowledgement says that the buffer is free.
 
-use cordage_ring::Space;
-
 use super::{Requester, Work};
 use crate::frame::{Flags, Header, MASK_24, OFFER, offer_key};
 use crate::host::{Denied, Host, Sent};
@@ -35,21 +33,27 @@ impl<R: Default> Requester<R> {
         sent
     }
 
-    /// Checks that `len` bytes at `at` lie in a message that is on offer, and copies them if asked.
-    pub(crate) fn read_offered(
+    /// The message on offer in which `len` bytes at `at` lie.
+    fn offered(&self, qp: &Common, (at, len): (Remote, usize)) -> Option<&Work> {
+        let named =
+            |work: &&Work| work.is_offer(qp) && offer_key(work.first as u32 & MASK_24) == at.key;
+        let work = (0..self.started).map(|index| &self.queue[index]).find(named)?;
+        (at.addr.checked_add(len as u64)? <= work.len.into()).then_some(work)
+    }
+
+    pub(crate) fn check_offered(&self, qp: &Common, range: (Remote, usize)) -> Result<(), Denied> {
+        self.offered(qp, range).map(drop).ok_or(Denied)
+    }
+
+    pub(crate) fn send_offered(
         &self,
         qp: &Common,
         host: &impl Host<Route = R>,
+        route: &mut R,
+        header: &Header,
         (at, len): (Remote, usize),
-        into: Option<Space<'_>>,
-    ) -> Result<(), Denied> {
-        let named =
-            |work: &&Work| work.is_offer(qp) && offer_key(work.first as u32 & MASK_24) == at.key;
-        let work = (0..self.started).map(|index| &self.queue[index]).find(named).ok_or(Denied)?;
-        let end = at.addr.checked_add(len as u64).ok_or(Denied)?;
-        if end > work.len.into() {
-            return Err(Denied);
-        }
-        into.map_or(Ok(()), |into| work.gather(qp, host, at.addr as u32, into))
+    ) -> Sent {
+        let Some(work) = self.offered(qp, (at, len)) else { return Sent::Denied };
+        host.send(route, header, len, |into| work.gather(qp, host, at.addr as u32, into))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use super::{Fault, Responder};
 use crate::MAX_READS;
 use crate::attributes::Mtu;
-use crate::frame::{Flags, Header, MASK_24, Op};
+use crate::frame::{Flags, Header, MASK_24, Op, is_offer_key};
 use crate::host::{Counter, Host, Sent};
 use crate::queue_pair::Common;
 use crate::request::{Access, Remote};
@@ -125,8 +125,11 @@ impl<R: Default> Responder<R> {
         header.flags.set(Flags::FIRST, !response.begun);
         header.flags.set(Flags::LAST, len == response.left());
         header.flags.set(Flags::WORD, matches!(response.source, Source::Word(_)));
-        let sent =
-            host.send(&mut self.route, &header, len as usize, |into| match response.source {
+        let sent = match response.source {
+            Source::Memory { at, .. } if is_offer_key(at.key) && len > 0 => {
+                host.send_offered(&mut self.route, &header, (at, len as usize))
+            }
+            _ => host.send(&mut self.route, &header, len as usize, |into| match response.source {
                 Source::Memory { .. } if into.is_empty() => Ok(()),
                 Source::Memory { domain, at, .. } => {
                     host.read(domain, at, Access::REMOTE_READ, into)
@@ -135,7 +138,8 @@ impl<R: Default> Responder<R> {
                     into.put(old);
                     Ok(())
                 }
-            });
+            }),
+        };
         if sent == Sent::Done {
             response.begun = true;
             response.psn = (response.psn + self.mtu.packets(len)) & MASK_24;
