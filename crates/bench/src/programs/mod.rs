@@ -1,5 +1,6 @@
 //! The stock programs that take the measurements, and how to read what they print.
 
+pub(crate) mod connect;
 pub(crate) mod gate;
 pub(crate) mod hosts;
 pub(crate) mod mpi;

@@ -1,5 +1,6 @@
 //! The suites, one a file.
 
+mod connect;
 mod cord;
 mod gate;
 mod gate_steps;
@@ -21,6 +22,7 @@ pub static SUITES: &[Suite] = &[
     gate::SUITE,
     cord::SUITE,
     gate_steps::SUITE,
+    connect::SUITE,
     hosts::SUITE,
     roce::SUITE,
     observe::SUITE,
