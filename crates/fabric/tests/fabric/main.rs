@@ -6,4 +6,5 @@ mod directory;
 mod links;
 mod memory;
 mod node;
+mod pool;
 mod sharing;
