@@ -1,6 +1,7 @@
 //! The stock programs that take the measurements, and how to read what they print.
 
 pub(crate) mod connect;
+pub(crate) mod disk;
 pub(crate) mod gate;
 pub(crate) mod hosts;
 pub(crate) mod mpi;

@@ -1,5 +1,6 @@
 //! The suites, one a file.
 
+mod block;
 mod connect;
 mod cord;
 mod gate;
@@ -29,4 +30,5 @@ pub static SUITES: &[Suite] = &[
     tasks::SUITE,
     sched::SUITE,
     sockets::SUITE,
+    block::SUITE,
 ];
