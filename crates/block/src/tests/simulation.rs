@@ -293,14 +293,12 @@ impl Run {
                 if self.weather == Weather::PowerCuts
                     && self.shape.2 > 1
                     && count == 1
-                    && self.wiped.is_none() =>
+                    && self.wiped.is_none()
+                    && !self.has_replaced
+                    && export.as_ref().is_some_and(|it| it.status().state == State::Healthy) =>
             {
-                if !self.has_replaced
-                    && export.is_some_and(|export| export.status().state == State::Healthy)
-                {
-                    self.cluster.wipe(node);
-                    self.wiped = Some((node, self.cluster.nodes[node].creations));
-                }
+                self.cluster.wipe(node);
+                self.wiped = Some((node, self.cluster.nodes[node].creations));
             }
             26..40 if self.weather == Weather::Corruption => {
                 // The stamps, the table and the first slots of a store, or the first slots of the cache.
