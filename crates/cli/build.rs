@@ -79,7 +79,11 @@ fn compile(package: &str, out: &Path) -> PathBuf {
     let target = variable("TARGET");
     // OUT_DIR is TARGET_DIR/PROFILE/build/PACKAGE/out. Every profile shares one nested build.
     let target_dir = out.ancestors().nth(4).unwrap_or(out).join("shims");
+    // The data path crosses crates, so each library is optimised as a whole, unless the caller has a wish.
+    let whole =
+        [("CARGO_PROFILE_RELEASE_LTO", "fat"), ("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")];
     run(Command::new(variable("CARGO"))
+        .envs(whole.into_iter().filter(|(name, _)| env::var_os(name).is_none()))
         .current_dir(&root)
         .args(["rustc", "--release", "--lib", "--crate-type=staticlib", "--package", package])
         .args(["--target", &target, "--target-dir"])

@@ -9,8 +9,8 @@ mod fault;
 mod metrics;
 mod policy;
 mod run;
-mod sdk;
 mod sched;
+mod sdk;
 mod status;
 mod top;
 

@@ -27,6 +27,10 @@ fn an_installed_executable_runs_perftest_with_its_build_gone() {
     let (root, build) = (fabric.scratch().join("installed"), fabric.scratch().join("build"));
     Command::host(env!("CARGO"))
         .current_dir(fabric.scratch())
+        // Optimising everything a second time would show nothing more, and take minutes.
+        .env("CARGO_PROFILE_DEV_DEBUG", "false")
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_LTO", "off")
         .words("install --locked --debug --git")
         .arg(format!("file://{}", snapshot.display()))
         .args(["--root".as_ref(), &*root, "--target-dir".as_ref(), &build])

@@ -1,7 +1,7 @@
 //! One fabric across hosts in network namespaces.
 
-mod connect;
 mod cards;
+mod connect;
 mod faults;
 mod membership;
 mod policy;

@@ -191,8 +191,9 @@ mod tests {
             (0..150_000u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
         for seed in 0..40 {
             let mut random = SmallRng::seed_from_u64(seed);
-            let mut ends = [true, false]
-                .map(|starts| (Window::new(Model::default(), starts).unwrap(), 0, Vec::<u8>::new()));
+            let mut ends = [true, false].map(|starts| {
+                (Window::new(Model::default(), starts).unwrap(), 0, Vec::<u8>::new())
+            });
             // Each step has its own likelihood, so that in some runs one of them starves.
             let odds: [f64; 10] =
                 std::array::from_fn(|_| [0.02, 0.3, 1.0][random.random_range(0..3)]);
