@@ -79,15 +79,10 @@ impl Endpoint {
         })?;
         let due = clock::nanos(clock::now() + PERIOD);
         let _ = self.upkeep_due.compare_exchange(0, due, Ordering::SeqCst, Ordering::SeqCst);
+        // The progress thread may be asleep with no plan to wake. This comes before a request's timer
+        // would, which then need not be set.
+        self.tick_by(Task::Backlog, peer.met + PERIOD / 8);
         Ok(peer)
-    }
-
-    /// Makes sure that the progress thread will come to watch a peer, even if nothing is ever sent.
-    pub(crate) fn keep_an_eye_on(&self, peer: &Peer) {
-        if peer.mailbox.is_some() && peer.watch.lock().is_none() {
-            // No later than a request's timer, which then need not wake the thread again.
-            self.tick_by(Task::Backlog, clock::now() + PERIOD / 8);
-        }
     }
 
     /// Has a correspondent's end wake the progress thread. False if its pulse is to be taken again

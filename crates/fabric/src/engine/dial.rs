@@ -184,9 +184,8 @@ impl Pair {
         pair.start(endpoint, (to.lid, to.qp), to.stamp, to.largest_send.is_some());
         // From here on, the peer's death finds this queue pair.
         let peer = pair.peer_id().and_then(|id| endpoint.write_to(id).ok()?);
-        match peer.filter(|peer| !peer.has_stopped()) {
-            Some(peer) => endpoint.keep_an_eye_on(&peer),
-            None => pair.force(endpoint, State::Error),
+        if peer.is_none_or(|peer| peer.has_stopped()) {
+            pair.force(endpoint, State::Error);
         }
         Ok(pair)
     }
