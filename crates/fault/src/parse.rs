@@ -115,7 +115,7 @@ fn parse(text: &str, forms: &[Form]) -> Parsed<Rule> {
             Err("partition needs a host or a peer, as in partition:host=a,peer=b".into())
         }
         Action::PortDown | Action::PortUp
-            if !rule.has_trigger() && !(rule.qps.is_empty() && rule.peers.is_empty()) =>
+            if !(rule.has_trigger() || rule.qps.is_empty() && rule.peers.is_empty()) =>
         {
             Err("qp and peer only say which operations count, so add nth, every, rate or op".into())
         }

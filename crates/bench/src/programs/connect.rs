@@ -4,13 +4,12 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use cordage_testkit::{CProgram, Command, Fabric, build_example};
+use cordage_testkit::{CProgram, Command, Fabric};
 
 use super::numbers;
 
-const RELEASE: &str = "--release -p cordage-fabric";
-static TIMING: LazyLock<PathBuf> = LazyLock::new(|| build_example(RELEASE, "timing"));
-static KEY_VALUE: LazyLock<PathBuf> = LazyLock::new(|| build_example(RELEASE, "key-value"));
+static TIMING: LazyLock<PathBuf> = LazyLock::new(|| super::example("timing"));
+static KEY_VALUE: LazyLock<PathBuf> = LazyLock::new(|| super::example("key-value"));
 static CM_CONNECT: CProgram = CProgram::new("cm-connect", &["crates/bench/c/cm-connect.c"]);
 
 const RECORDS: u64 = 100_000;

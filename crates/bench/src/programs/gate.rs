@@ -5,8 +5,7 @@ use std::sync::LazyLock;
 
 use cordage_testkit::Command;
 
-static PROGRAM: LazyLock<PathBuf> =
-    LazyLock::new(|| super::example("-p cordage-gate --features gate", "steps"));
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| super::example("steps"));
 
 /// The nanoseconds of one measurement.
 pub(crate) fn nanoseconds(measurement: &str) -> f64 {

@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use cordage_testkit::{Cluster, Command, Output, build_example, wait_until};
+use cordage_testkit::{Cluster, Command, Output, wait_until};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -16,8 +16,7 @@ const PORT: u16 = 18515;
 /// The processes that make their first connection, for one figure.
 const CALLERS: usize = 41;
 
-static TIMING: LazyLock<PathBuf> =
-    LazyLock::new(|| build_example("--release -p cordage-fabric", "timing"));
+static TIMING: LazyLock<PathBuf> = LazyLock::new(|| super::example("timing"));
 
 /// What joins the hosts.
 #[derive(Clone, Copy, PartialEq)]

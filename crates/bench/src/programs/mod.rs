@@ -13,9 +13,8 @@ pub(crate) mod tasks;
 pub(crate) mod ucx;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use cordage_testkit::{Command, Fabric, Mode, Output, Setup};
+use cordage_testkit::{Command, Fabric, Mode, Output, Setup, build_example};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 /// What one run of a point-to-point test found.
@@ -40,18 +39,9 @@ fn fabric(mode: Option<Mode>) -> Fabric {
     mode.map_or_else(Fabric::embedded, managed)
 }
 
-/// Builds an optimised example. `package` is cargo's words for where it is.
-fn example(package: &str, name: &str) -> PathBuf {
-    let built = Command::host(env!("CARGO"))
-        .words(&format!("build --locked --release {package} --example {name}"))
-        .arg("--message-format=json")
-        .timeout(Duration::from_secs(900))
-        .succeed();
-    let executable = |line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().map(PathBuf::from)
-    };
-    built.stdout.lines().find_map(executable).expect("cargo names what it built")
+/// Builds an optimised example. With the same packages and features for each, they share what they depend on.
+fn example(name: &str) -> PathBuf {
+    build_example("--release --workspace --features gate", name)
 }
 
 /// The same two for every program.

@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use cordage_testkit::Fabric;
 use serde_json::Value;
 
-static ROCKSDB: LazyLock<PathBuf> = LazyLock::new(|| super::example("-p cordage-rpc", "rocksdb"));
-static PING: LazyLock<PathBuf> = LazyLock::new(|| super::example("-p cordage-rpc", "ping"));
+static ROCKSDB: LazyLock<PathBuf> = LazyLock::new(|| super::example("rocksdb"));
+static PING: LazyLock<PathBuf> = LazyLock::new(|| super::example("ping"));
 
 fn measure(options: &str, figure: &str) -> f64 {
     let fabric = Fabric::embedded();

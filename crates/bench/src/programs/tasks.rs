@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use cordage_testkit::{Command, Fabric, repository, target_dir};
 
-static RATES: LazyLock<PathBuf> = LazyLock::new(|| super::example("-p cordage-tasks", "rates"));
+static RATES: LazyLock<PathBuf> = LazyLock::new(|| super::example("rates"));
 static TBB: LazyLock<PathBuf> =
     LazyLock::new(|| compile(Command::host("c++"), "tbb-rates.cpp", "-ltbb"));
 static CHOLESKY: LazyLock<PathBuf> = LazyLock::new(|| {

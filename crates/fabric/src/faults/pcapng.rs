@@ -63,8 +63,8 @@ pub(super) fn put_packet(
     comment: &str,
     packet: &[u8],
 ) {
-    let stamp = (time.as_secs() << 32 | (u64::from(time.subsec_nanos()) << 32) / 1_000_000_000)
-        .to_le_bytes();
+    let fraction = (u64::from(time.subsec_nanos()) << 32) / 1_000_000_000;
+    let stamp = (time.as_secs() << 32 | fraction).to_le_bytes();
     let (time, len) = (time.as_nanos() as u64, (ERF_HEADER + packet.len()) as u32);
     let lengths = [len as u16, 0, packet.len() as u16].map(u16::to_be_bytes);
     let fields = [0, (time >> 32) as u32, time as u32, len, len].map(u32::to_le_bytes);
