@@ -220,7 +220,9 @@ impl Fabric {
                 route.send_for(&self.authority, now, &header);
             }
         }
-        if let Ok((_, tenant)) = self.governor.tenant_of(member.seat) {
+        if let Ok((_, tenant)) = self.governor.tenant_of(member.seat)
+            && member.door.inbox.head.card.get().is_none()
+        {
             let ended = status::describe(self, &member, member.records());
             self.ledger.retire(now, &tenant.name, &ended);
             let (reported, relayed) = self.retired.entry(tenant.name.clone()).or_default();

@@ -121,6 +121,11 @@ impl Fabric {
             Request::CheckQuota(quota) => {
                 self.check_quota(&self.members[&id], quota).map(|()| Reply::Done)?
             }
+            Request::Spend(used) => {
+                let (wait, most) =
+                    self.governor.spend(crate::now(), self.members[&id].seat, used)?;
+                Reply::Allowance { wait, most }
+            }
             Request::TakeGate(from) => {
                 let place = member.gates_in.iter().position(|(source, _)| *source == from);
                 let (_, fds) = place

@@ -69,6 +69,10 @@ pub(crate) fn snapshot(fabric: &Fabric, own: Option<&str>, is_operator: bool) ->
                     pair.latency = Latency::default();
                 }
             }
+            if endpoint.card.is_some() {
+                snapshot.endpoints.extend(member.leaving.is_none().then_some(endpoint));
+                continue;
+            }
             tenant.traffic += endpoint.traffic;
             tenant.relayed_bytes += member.relayed_bytes;
             endpoints.push((endpoint, member.leaving.is_none()));
@@ -86,6 +90,7 @@ pub(crate) fn snapshot(fabric: &Fabric, own: Option<&str>, is_operator: bool) ->
         snapshot.tenants.push(tenant);
     }
     fabric.gateways.describe(crate::now(), &mut snapshot);
+    snapshot.sections.extend(cordage_link::status::card::section(&snapshot.endpoints));
     if !is_operator {
         snapshot.sections.iter_mut().for_each(|section| section.restrict_to(own));
     }

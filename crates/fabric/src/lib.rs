@@ -9,6 +9,8 @@
 //! ```
 
 mod api;
+#[doc(hidden)]
+pub mod card;
 pub mod connection;
 pub mod dial;
 mod endpoint;

@@ -29,11 +29,21 @@ pub struct Options {
     /// Which of the host's devices to open, below [`MAX_DEVICES`](crate::limits::MAX_DEVICES), or
     /// [`Options::ROCE`].
     pub device: u8,
+    /// The real device that the endpoint stands beside.
+    pub(crate) card: Option<String>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fabric: None, mode: None, shortcuts: true, pool: MAX_BUDGET, host: None, device: 0 }
+        Self {
+            fabric: None,
+            mode: None,
+            shortcuts: true,
+            pool: MAX_BUDGET,
+            host: None,
+            device: 0,
+            card: None,
+        }
     }
 }
 

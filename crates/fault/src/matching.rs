@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::rule::{Action, Direction, Op, Rule};
+use crate::rule::{Action, Device, Direction, Op, Rule};
 
 /// The kernel keeps this much of a process's name.
 const NAME_LEN: usize = 15;
@@ -34,6 +34,8 @@ pub struct Site {
     pub host: Host,
     /// The device's index among its host's.
     pub device: u8,
+    /// Its name instead, if it is a real device.
+    pub card: Option<String>,
 }
 
 /// The point at which rules are asked.
@@ -108,11 +110,16 @@ impl Rule {
         let is_named = |name: &String| {
             name.bytes().take(NAME_LEN).eq(site.process.bytes()) || name.parse() == Ok(site.pid)
         };
+        let device = match &site.card {
+            Some(name) => Device::Card(crate::words::fold(name)),
+            None => Device::Own(site.device),
+        };
         let is_here = self.hosts.is_empty() || site.host.is_in(&self.hosts);
         let is_across = self.peers.is_empty() || site.host.is_in(&self.peers);
         (self.processes.is_empty() || self.processes.iter().any(is_named))
             && allows(&self.pids, Some(site.pid))
-            && allows(&self.devices, Some(site.device))
+            && allows(&self.devices, Some(device))
+            && (site.card.is_none() || self.action.reaches_cards())
             && (is_here || self.action == Action::Partition && is_across)
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use cordage_transport::Status;
 use cordage_transport::frame::MASK_24;
 
-use crate::rule::{Action, Direction, Rule};
+use crate::rule::{Action, Device, Direction, Rule};
 use crate::words::{CALLS, CAPTURE, DIRECTIONS, ERRNOS, FORMS, Form, STATUSES, fold, offer};
 
 /// The most bytes in a rule.
@@ -89,7 +89,7 @@ fn parse(text: &str, forms: &[Form]) -> Parsed<Rule> {
         processes: fields.list("process", |name| Ok(name.into()))?,
         pids: fields.list("pid", |pid| Ok(number(pid, 1, i32::MAX as u64)? as u32))?,
         hosts: fields.list("host", host)?,
-        devices: fields.list("device", device)?,
+        devices: fields.list("device", |name| device(name, action))?,
         peers: fields.list("peer", host)?,
         qps: fields.list("qp", |qp| Ok(number(qp, 2, MASK_24.into())? as u32))?,
         ops: fields
@@ -251,7 +251,21 @@ fn host(text: &str) -> Parsed<String> {
     }
 }
 
-fn device(text: &str) -> Parsed<u8> {
+fn device(text: &str, action: Action) -> Parsed<Device> {
+    let name = fold(text);
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-.".contains(&byte);
+    let is_real = name.starts_with(char::is_alphabetic) && !name.starts_with("cordage");
+    match is_real && name.bytes().all(plain) {
+        true if action.reaches_cards() => Ok(Device::Card(name)),
+        true => Err(format!(
+            "would be a real device, which only fail, complete and kill-qp reach; the choices are \
+             cordage0 to cordage{MAX_DEVICE}, and cordage_roce0"
+        )),
+        false => own_device(text).map(Device::Own),
+    }
+}
+
+fn own_device(text: &str) -> Parsed<u8> {
     if fold(text) == "cordage-roce0" {
         return Ok(ROCE);
     }

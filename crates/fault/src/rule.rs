@@ -57,10 +57,22 @@ impl Action {
         matches!(self, Drop | Delay { .. } | PortDown | Partition | KillDevice)
     }
 
+    /// Whether it works on a real device, none of whose frames and events pass through cordage.
+    pub(crate) fn reaches_cards(self) -> bool {
+        matches!(self, Self::Fail(_) | Self::Complete(_) | Self::KillQueuePair)
+    }
+
     /// Whether it happens once and cannot be taken back.
     pub fn kills(self) -> bool {
         matches!(self, Self::KillQueuePair | Self::KillDevice)
     }
+}
+
+/// One of cordage's devices by its index, or a real one by its folded name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Device {
+    Own(u8),
+    Card(String),
 }
 
 /// The operation of a request or a frame.
@@ -102,7 +114,7 @@ pub struct Rule {
     pub(crate) processes: Vec<String>,
     pub(crate) pids: Vec<u32>,
     pub(crate) hosts: Vec<String>,
-    pub(crate) devices: Vec<u8>,
+    pub(crate) devices: Vec<Device>,
     pub(crate) peers: Vec<String>,
     pub(crate) qps: Vec<u32>,
     pub(crate) ops: Vec<Op>,

@@ -32,7 +32,20 @@ fn host(name: &str, lid: u16) -> Host {
 }
 
 fn on(host: Host) -> Site {
-    Site { process: "a_rather_long_n".into(), pid: 7, host, device: 1 }
+    Site { process: "a_rather_long_n".into(), pid: 7, host, device: 1, card: None }
+}
+
+#[test]
+fn a_real_device_goes_by_its_name_and_takes_three_actions() {
+    let ours = on(host("local", 1));
+    let card = Site { card: Some("mlx5_0".into()), ..ours.clone() };
+    for text in ["kill-qp", "fail:call=reg_mr,device=MLX5_0", "kill-qp:device=cordage0+mlx5_0"] {
+        assert!(rule(text).concerns(&card), "{text}");
+    }
+    for text in ["drop", "kill-device", "kill-qp:device=cordage1", "kill-qp:device=mlx5_1"] {
+        assert!(!rule(text).concerns(&card), "{text}");
+    }
+    assert!(!rule("kill-qp:device=mlx5_0").concerns(&ours));
 }
 
 fn frame<'a>(op: Op, repeat: bool) -> Occasion<'a> {

@@ -155,6 +155,8 @@ pub enum Request {
     WithdrawName(Ticket),
     /// Whether the use that the inboxes now show is within the tenant's quota.
     CheckQuota(Quota),
+    /// [`Reply::Allowance`], for having posted this many messages and bytes to a real device.
+    Spend([u64; 2]),
     /// Makes room for large frames to that endpoint: [`Reply::Done`] for the relay, and with a gate's
     /// program and staging ring for a gate.
     Promote(EndpointId),
@@ -225,6 +227,11 @@ pub enum Reply {
     Ethernet(Option<Ethernet>),
     /// The LID and the proxy that stand for a path's far end.
     Path(u16, EndpointId),
+    /// The nanoseconds to wait before asking again, or else the messages and bytes that may follow.
+    Allowance {
+        wait: u64,
+        most: [u64; 2],
+    },
     Block(u32),
     Ticket(Ticket),
     Held(Backlog),

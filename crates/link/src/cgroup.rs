@@ -111,6 +111,9 @@ impl Cgroups {
 
     /// Takes over the counts of an endpoint that has ended.
     pub fn retire(&self, inbox: &Inbox) {
+        if inbox.head.card.get().is_some() {
+            return;
+        }
         let place = &self.0[Self::index(inbox)];
         inbox.records().iter().for_each(|record| place.counts.absorb(&record.counts));
         place.counts.absorb(&inbox.head.retired);
@@ -137,7 +140,7 @@ impl Cgroups {
             let mut group =
                 CgroupStatus { name: place.name(), traffic, latency, ..Default::default() };
             for endpoint in present {
-                if endpoint.cgroup == group.name {
+                if endpoint.cgroup == group.name && endpoint.card.is_none() {
                     group.add(endpoint, true);
                 }
             }

@@ -89,6 +89,7 @@ pub struct Head {
     pub dedicated_controls: [Control; DEDICATED],
     /// For each lane, the queue pair and key that its owner is copying through, or zero.
     pub copying: [AtomicU64; LANES],
+    pub card: crate::status::card::Name,
 }
 
 #[repr(C)]

@@ -1,5 +1,8 @@
 //! What is on a fabric, read from its shared segments without disturbing anybody.
 
+#[doc(hidden)]
+pub mod card;
+
 use std::ops::AddAssign;
 use std::sync::atomic::Ordering;
 
@@ -128,6 +131,8 @@ pub struct EndpointStatus {
     pub host: Option<String>,
     /// The index of its device among its host's.
     pub device: u8,
+    /// The real device that it stands beside. Its traffic is then that device's, and in no total.
+    pub card: Option<String>,
     /// The process's id: in its own PID namespace, or under a daemon in the daemon's.
     pub pid: u32,
     /// The process's name when it attached. It may hold any character.
@@ -227,7 +232,7 @@ impl EndpointStatus {
     #[doc(hidden)]
     pub fn of(id: EndpointId, inbox: &Inbox, records: &[Record], directory: &Directory) -> Self {
         let head = &inbox.head;
-        let (mut traffic, queue_pairs) = settled(
+        let (mut traffic, mut queue_pairs) = settled(
             || Traffic::of(&head.retired),
             || {
                 records
@@ -237,6 +242,10 @@ impl EndpointStatus {
             },
         );
         queue_pairs.iter().for_each(|pair| traffic += pair.traffic);
+        if head.card.get().is_some() {
+            // A real device's numbers are not the fabric's.
+            queue_pairs.iter_mut().for_each(|pair| pair.peer_endpoint = None);
+        }
         let link = |(_, from): (usize, EndpointId)| LinkStatus {
             from: from.get(),
             gate: false,
@@ -251,6 +260,7 @@ impl EndpointStatus {
             lid,
             host: directory.virtual_hosts.name_of(lid).map(|name| name.to_string()),
             device: crate::ports::place_of(lid).1,
+            card: head.card.get(),
             mode: Mode::Direct,
             tenant: None,
             suspended: false,

@@ -179,7 +179,7 @@ pub struct Bucket {
 impl Bucket {
     /// The nanoseconds until `units` may pass.
     #[inline]
-    fn delay(&self, tick: u64, units: u32) -> u64 {
+    pub(crate) fn delay(&self, tick: u64, units: u32) -> u64 {
         if units == 0 || self.cost.load(Acquire) == 0 {
             return 0;
         }

@@ -7,6 +7,7 @@
 mod border;
 #[macro_use]
 mod watch;
+mod card;
 mod endpoint;
 mod hooks;
 mod next;

@@ -34,7 +34,8 @@ pub struct Process {
     pub pid: u32,
     pub name: String,
     pub host: Option<String>,
-    pub device: &'static str,
+    pub device: String,
+    pub real_device: bool,
     pub lid: u16,
     pub mode: &'static str,
     pub tenant: Option<String>,
@@ -125,7 +126,10 @@ impl Report {
             pid: endpoint.pid,
             name: endpoint.name.clone(),
             host: endpoint.host.clone(),
-            device: DEVICES[usize::from(endpoint.device) % DEVICES.len()].name,
+            device: endpoint.card.clone().unwrap_or_else(|| {
+                DEVICES[usize::from(endpoint.device) % DEVICES.len()].name.into()
+            }),
+            real_device: endpoint.card.is_some(),
             lid: endpoint.lid,
             mode: endpoint.mode.name(),
             tenant: endpoint.tenant.clone(),

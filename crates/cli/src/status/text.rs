@@ -65,7 +65,9 @@ fn facts(process: &Process) -> String {
     let facts = [
         process.tenant.as_ref().map(|name| format!("tenant {}", name.escape_debug())),
         process.host.as_ref().map(|name| format!("host {}", name.escape_debug())),
-        (process.lid != 1).then(|| format!("{} with LID {}", process.device, process.lid)),
+        process.real_device.then(|| format!("real device {}", process.device)),
+        (process.lid != 1 && !process.real_device)
+            .then(|| format!("{} with LID {}", process.device, process.lid)),
         Some(format!("mode {}", process.mode)),
         Some(format!("{} registered", size(process.registered_bytes))),
         (process.dormant > 0).then(|| format!("{} ports or unused connections", process.dormant)),

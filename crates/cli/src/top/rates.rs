@@ -194,7 +194,8 @@ impl Interval {
         let process = |process: &EndpointStatus| {
             let name = format!("{} {}", process.name, process.pid);
             let suspended = if process.suspended { ", suspended" } else { "" };
-            let detail = format!("{}{suspended}, in {}", process.mode, process.cgroup);
+            let way = process.card.as_deref().unwrap_or(process.mode.name());
+            let detail = format!("{way}{suspended}, in {}", process.cgroup);
             branch(line(Level::Process, Key::Process(process.id), &name, detail), &|| {
                 let pairs = process.queue_pairs.iter().map(|pair| {
                     let QueuePair { number, r#type, state, peer, .. } =

@@ -162,6 +162,7 @@ impl Attachment {
         });
         let mut attachment = Self { endpoint, thread: None };
         attachment.introduce();
+        attachment.inbox.head.card.set(options.card.as_deref().unwrap_or_default());
         attachment.inbox.head.pool.set_budget(options.pool);
         attachment.thread = Some(thread::spawn(attachment.endpoint.clone())?);
         attachment.inbox.seal();

@@ -9,6 +9,7 @@
 mod armed;
 mod board;
 mod capture;
+mod card;
 mod connections;
 mod frames;
 mod held;
@@ -62,6 +63,7 @@ pub(crate) struct Faults {
     rules: Lock<armed::Rules>,
     traffic: Lock<held::Traffic>,
     taps: Lock<capture::Taps>,
+    pub(crate) victims: crate::card::Victims,
     /// The LIDs and names of the cluster's hosts, if a rule has needed them.
     real_hosts: Lock<Vec<(u16, String)>>,
 }

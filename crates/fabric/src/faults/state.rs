@@ -56,6 +56,7 @@ impl Endpoint {
             pid,
             host: self.host_with(self.port.lid),
             device: ports::place_of(self.port.lid).1,
+            card: self.inbox.head.card.get(),
         };
         found.retain(|(.., rule)| rule.concerns(&site));
         found.sort_by_key(|(score, ..)| score.id);
@@ -181,6 +182,9 @@ impl Endpoint {
         if rule.action() == Action::KillDevice {
             count();
             return self.kill_device();
+        }
+        if self.inbox.head.card.get().is_some() {
+            return (0..self.kill_on_card(rule, culprit)).for_each(|_| count());
         }
         let is_named = |pair: &Arc<Pair>| {
             let peer = self.host_with(pair.machine.query().address.lid);

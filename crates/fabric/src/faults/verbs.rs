@@ -48,14 +48,14 @@ impl Endpoint {
         self.refuse(Event::new(Kind::Call(call), None, pair.map(Pair::number), pair.map(peer_lid)))
     }
 
-    fn refuse(&self, event: Event<'_>) -> Result<()> {
+    pub(super) fn refuse(&self, event: Event<'_>) -> Result<()> {
         match self.fire(event) {
             Some((_, Action::Fail(errno))) => Err(Error::Injected(errno)),
             _ => Ok(()),
         }
     }
 
-    fn status(&self, event: Event<'_>) -> Option<Status> {
+    pub(super) fn status(&self, event: Event<'_>) -> Option<Status> {
         match self.fire(event) {
             Some((_, Action::Complete(status))) => Some(status),
             _ => None,

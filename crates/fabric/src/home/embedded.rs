@@ -219,6 +219,7 @@ impl Folder {
                 None => {}
             }
         }
+        snapshot.sections.extend(cordage_link::status::card::section(&snapshot.endpoints));
         snapshot.cgroups = directory.cgroups.read(&snapshot.endpoints);
         snapshot.cgroups.iter().for_each(|group| snapshot.totals += group.traffic);
         Ok(snapshot)

@@ -7,6 +7,7 @@ mod endpoints;
 mod refusal;
 mod shares;
 mod tenants;
+mod trust;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;

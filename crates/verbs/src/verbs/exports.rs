@@ -94,8 +94,13 @@ macro_rules! exports {
         // SAFETY: the program keeps the verb's contract.
         unsafe {
             if !$first.is_ours() {
-                let result = stock::$name($first $(, $argument)*);
-                return result.unwrap_or_else(|| returns::$returns(Err(UNSUPPORTED)));
+                let verb = || {
+                    let result = stock::$name($first $(, $argument)*);
+                    result.unwrap_or_else(|| returns::$returns(Err(UNSUPPORTED)))
+                };
+                let arguments = [$first.into() $(, $argument.into())*];
+                let result = crate::card::forward(stringify!($name), &arguments, verb);
+                return result.unwrap_or_else(|errno| returns::$returns(Err(errno)));
             }
         }
     };

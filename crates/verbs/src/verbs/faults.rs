@@ -67,13 +67,17 @@ pub unsafe fn check(verb: &str, subject: impl Subject) -> Result<()> {
     let Some((context, qp)) = (unsafe { subject.place() }) else { return Ok(()) };
     // SAFETY: as above.
     let context = unsafe { <&Context>::from_c(context) }?;
-    let verb = match verb {
+    refuse(&context.device, family(verb), qp)
+}
+
+/// The name by which rules know a verb.
+pub fn family(verb: &str) -> &str {
+    match verb {
         "ibv_reg_mr_iova" | "ibv_reg_mr_iova2" | "ibv_reg_mr_ex" | "ibv_reg_buf_mr" => "ibv_reg_mr",
         "_ibv_query_gid_ex" => "ibv_query_gid",
         "ibv_create_ah_from_wc" => "ibv_create_ah",
         verb => verb,
-    };
-    refuse(&context.device, verb, qp)
+    }
 }
 
 pub fn refuse(device: &fabric::Device, verb: &str, qp: Option<u32>) -> Result<()> {

@@ -28,6 +28,8 @@ mod shared_receive;
 
 pub use self::attributes::state_of;
 pub use self::context::has_failed;
+pub use self::exports::stock;
+pub use self::faults::family;
 
 /// What nearly every module here needs.
 mod prelude {

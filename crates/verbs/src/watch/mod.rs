@@ -32,7 +32,7 @@ use cordage_abi::verbs::ibv_wc;
 use cordage_fabric::explain::Log;
 use rustix::time::{ClockId, clock_gettime};
 
-pub use self::arguments::Arg;
+pub use self::arguments::{Arg, chain, pieces};
 pub use self::refusals::{Because, note};
 use crate::border::{catch, errno, keeping_errno, uncancellable};
 
