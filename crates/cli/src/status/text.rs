@@ -53,7 +53,7 @@ impl fmt::Display for Report {
             if process.queue_pairs.is_empty() {
                 writeln!(f, "  no queue pairs")?;
             } else {
-                table(f, HEADINGS, process.queue_pairs.iter().map(row))?;
+                table(f, HEADINGS, process.queue_pairs.iter().map(|pair| row(process, pair)))?;
             }
         }
         self.sections.fmt(f)
@@ -117,10 +117,11 @@ pub fn aligned(f: &mut fmt::Formatter<'_>, rows: &[Vec<String>]) -> fmt::Result 
     Ok(())
 }
 
-fn row(pair: &QueuePair) -> [String; HEADINGS.len()] {
+fn row(process: &Process, pair: &QueuePair) -> [String; HEADINGS.len()] {
     let traffic = &pair.traffic;
     let peer = pair.peer.as_ref().map_or("-".to_owned(), |peer| match peer.pid {
         Some(pid) => format!("{:#08x} (pid {pid})", peer.queue_pair),
+        None if process.real_device => format!("{:#08x}", peer.queue_pair),
         None => format!("{:#08x} (gone)", peer.queue_pair),
     });
     [

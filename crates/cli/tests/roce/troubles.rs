@@ -40,7 +40,8 @@ fn data_arrives_once_whole_and_in_order_across_the_wrap() {
     };
     let Some(wire) = Wire::start("", carry) else { return };
     let (a, b) = (wire.end(0), wire.end(1));
-    (fill(&a, 1), fill(&b, 2));
+    fill(&a, 1);
+    fill(&b, 2);
 
     // Each round has its own parts of the first three mebibytes: the source, and two destinations.
     const ROUNDS: usize = 4;

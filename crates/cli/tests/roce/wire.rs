@@ -69,9 +69,9 @@ impl Wire {
                 for from in (0..2).filter(|from| fds[*from].revents().contains(PollFlags::IN)) {
                     let len = (&ends[from]).read(&mut buffer).unwrap();
                     let is_udp = buffer[0] == 0x45 && buffer[9] == 17;
-                    for packet in
-                        is_udp.then(|| carry(from, buffer[..len].to_vec())).unwrap_or_default()
-                    {
+                    let packets =
+                        if is_udp { carry(from, buffer[..len].to_vec()) } else { Vec::new() };
+                    for packet in packets {
                         (&ends[1 - from]).write_all(&packet).unwrap();
                     }
                 }

@@ -67,9 +67,9 @@ fn limits(context: &Context) -> ibv_device_attr {
         max_res_rd_atom: c_int::from(MAX_READS) * MAX_QUEUE_PAIRS as c_int,
         // They are atomic against the processor too, but UCX uses none unless it finds this value.
         atomic_cap: IBV_ATOMIC_HCA,
-        max_mcast_grp: on_infiniband(MAX_GROUPS as u32) as c_int,
-        max_mcast_qp_attach: on_infiniband(MAX_GROUP_MEMBERS as u32) as c_int,
-        max_total_mcast_qp_attach: on_infiniband((MAX_GROUPS * MAX_GROUP_MEMBERS) as u32) as c_int,
+        max_mcast_grp: on_infiniband(MAX_GROUPS) as c_int,
+        max_mcast_qp_attach: on_infiniband(MAX_GROUP_MEMBERS) as c_int,
+        max_total_mcast_qp_attach: on_infiniband(MAX_GROUPS * MAX_GROUP_MEMBERS) as c_int,
         max_srq: MAX_QUEUE_PAIRS as c_int,
         max_srq_wr: MAX_REQUESTS as c_int,
         max_srq_sge: MAX_PIECES as c_int,
