@@ -27,10 +27,12 @@ pub(super) struct Membership {
 
 /// Refuses the changes that a running daemon cannot follow.
 pub(crate) fn check_reload(old: Option<&Cluster>, new: Option<&Cluster>) -> Result<()> {
-    let fixed = |it: &Cluster| (it.own().clone(), it.listen, it.tls.is_some(), it.etcd.clone());
+    let fixed = |it: &Cluster| {
+        (it.own().clone(), it.listen, it.tls.is_some(), it.rdma.clone(), it.etcd.clone())
+    };
     ensure!(
         old.map(fixed) == new.map(fixed),
-        "this host's own entry, and its listen, security and etcd, cannot change without a restart"
+        "this host's own entry, and its listen, security, rdma and etcd, cannot change without a restart"
     );
     Ok(())
 }
