@@ -115,7 +115,7 @@ const GUEST: &str = r#"
 export CORDAGE_FABRIC=/dev/shm/fabric HOME=/tmp
 await() { until [ -e "$1" ]; do sleep 0.1; done; }
 cordage daemon --fabric $CORDAGE_FABRIC --config cluster/h$0/cordage.toml 2>log$0 &
-until cordage status --json | grep -q '"state": *"up"'; do kill -0 $!; sleep 0.2; done
+until grep -q ' is up' log$0; do kill -0 $!; sleep 0.1; done
 job=0
 for program in 'ibv_rc_pingpong -e -c -n 10 -s 100000' 'ib_read_bw -F -e -u 20 -q 8 -n 5' 'ib_atomic_lat -F -e -u 20 -n 5'; do
     job=$((job + 1))

@@ -14,7 +14,7 @@ mod window;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
@@ -27,13 +27,16 @@ use crate::tcp::Tcp;
 use crate::{Carrier, Stream};
 
 /// What a carrier's streams share.
+///
+/// The port and the thread start with the first stream, by when the daemon has given up its privileges. The
+/// kernel refuses commands on a device that was opened with other credentials.
 struct Device {
     settings: cluster::Rdma,
     address: IpAddr,
     port: Mutex<Option<Arc<Port>>>,
     /// The thread that sees a closed stream's last bytes off. Ending a card's objects can take
     /// milliseconds too.
-    closer: Option<(mpsc::Sender<Remains>, JoinHandle<()>)>,
+    closer: OnceLock<io::Result<(mpsc::Sender<Remains>, JoinHandle<()>)>>,
 }
 
 impl Device {
@@ -45,25 +48,27 @@ impl Device {
         let psn = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()) as u32 >> 8;
         Pair::new(port.clone(), psn).inspect(|_| *slot = Some(port))
     }
-}
 
-impl Drop for Device {
-    fn drop(&mut self) {
-        if let Some((orders, thread)) = self.closer.take() {
-            drop(orders);
-            let _ = thread.join();
+    /// Without a thread, the stream ends at once.
+    fn close(&self, stream: Remains) {
+        let start = || {
+            let (orders, taken) = mpsc::channel();
+            let work = || taken.into_iter().for_each(Remains::linger);
+            Ok((orders, std::thread::Builder::new().name("closer".into()).spawn(work)?))
+        };
+        if let Ok((orders, _)) = self.closer.get_or_init(start) {
+            let _ = orders.send(stream);
         }
     }
 }
 
-fn close(streams: mpsc::Receiver<Remains>) {
-    let mut all = std::mem::MaybeUninit::uninit();
-    // SAFETY: the set is filled before it is read. Signals are for the daemon's own thread.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+impl Drop for Device {
+    fn drop(&mut self) {
+        if let Some(Ok((orders, thread))) = self.closer.take() {
+            drop(orders);
+            let _ = thread.join();
+        }
     }
-    streams.into_iter().for_each(Remains::linger);
 }
 
 /// The carrier for RDMA cards.
@@ -75,12 +80,11 @@ pub struct Rdma {
 impl Rdma {
     /// Checks that the device can be used, and listens.
     pub fn open(cluster: &Cluster, settings: &cluster::Rdma) -> Result<Self> {
-        let (orders, taken) = mpsc::channel();
-        let closer = std::thread::Builder::new().name("closer".into());
-        let closer = Some((orders, closer.spawn(|| close(taken))?));
         let address = cluster.own().address.ip();
-        let device = Device { settings: settings.clone(), address, port: Mutex::default(), closer };
-        device.pair().with_context(|| format!("cannot run trunks over {:?}", settings.device))?;
+        let trial = Port::open(settings, address).and_then(|port| Pair::new(port.into(), 0));
+        drop(trial.with_context(|| format!("cannot run trunks over {:?}", settings.device))?);
+        let (port, closer) = Default::default();
+        let device = Device { settings: settings.clone(), address, port, closer };
         Ok(Self { tcp: Tcp::open(cluster)?, device: device.into() })
     }
 }

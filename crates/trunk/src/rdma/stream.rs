@@ -230,10 +230,10 @@ impl Stream for Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         let until = Instant::now() + if self.end.is_none() { LINGER } else { Duration::ZERO };
-        if let (Some(window), Some((closer, _))) = (self.window.take(), &self.device.closer)
+        if let Some(window) = self.window.take()
             && let Ok(control) = self.control.as_fd().try_clone_to_owned()
         {
-            let _ = closer.send(Remains { window, until, _control: control });
+            self.device.close(Remains { window, until, _control: control });
         }
     }
 }
