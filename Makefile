@@ -11,6 +11,8 @@ CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 SUITE ?= verbs
 MODES ?= relay gate
+# For the examples in the API's docs, which would otherwise join the user's own fabric.
+DOCS_FABRIC := $(abspath $(TARGET))/docs-fabric
 
 # The tests of programs and behaviours, without those whose subject no mode changes.
 COMPATIBILITY_TESTS := verbs:: ibverbs_utils:: perftest:: cm:: virtual_hosts:: ecosystem:: $(addprefix --skip ,\
@@ -47,7 +49,8 @@ demo: build
 test:
 	@scripts/install-packages $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES)
 	@$(MAKE) --no-print-directory lint loom
-	$(CARGO) test --locked --workspace --features gate --no-fail-fast
+	@rm -rf $(DOCS_FABRIC)
+	CORDAGE_FABRIC=$(DOCS_FABRIC) $(CARGO) test --locked --workspace --features gate --no-fail-fast
 	@$(MAKE) --no-print-directory modes
 
 modes:

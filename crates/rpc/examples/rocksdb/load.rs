@@ -16,6 +16,8 @@ use crate::service::{GET, GET_TIME, KEYS, SCAN, SCAN_TIME, value_of};
 const SATURATING: usize = 32;
 
 #[derive(clap::Args)]
+// Its default id is that of the subcommand.
+#[group(id = "traffic")]
 pub struct Load {
     /// The offered load, where 1 keeps one core busy. Without it, the peak rate is measured
     #[arg(long)]
