@@ -82,7 +82,9 @@ fn a_long_partition_gives_retry_exceeded_and_the_trunk_returns() {
     cluster.filter(1, "drop");
     set("timeout = '200 ms'");
     stream.expect_retry_exceeded();
-    wait_for_log(&cluster[0], "the trunk to host h2 is down: it has been silent for 200 ms");
+    // Only the second host is deaf. The first may hear it hang up before its own patience ends.
+    wait_for_log(&cluster[1], "the trunk to host h1 is down: it has been silent for 200 ms");
+    wait_for_log(&cluster[0], "the trunk to host h2 is down");
     assert!(figure(&cluster[0], "h2", "lost_frames") > 0);
     set("");
     heal(&cluster);
