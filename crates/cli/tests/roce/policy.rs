@@ -47,7 +47,7 @@ fn a_tenants_rate_and_operations_hold_on_the_wire() {
 fn faults_and_capture_apply() {
     let Some(site) = Site::start("") else { return };
     // A lost last acknowledgement would fail the program, whose peer has exited by the retry.
-    let options = ["--fault", "drop:op=send,rate=10%,seed=3", "--capture", "wire.pcap"];
+    let options = ["--fault", "drop:op=send,every=4", "--capture", "wire.pcap"];
     site.run(&options, "ibv_rc_pingpong -c -g 0 -e -n 15 -s 3000");
     assert!(site.iter().map(|host| host.total("retries")).sum::<u64>() > 0);
     let read = site[1].plain("tshark").words("-r wire.pcap -Y infiniband.bth.opcode==0").succeed();
