@@ -61,6 +61,8 @@ pub(super) struct Host {
     pub(super) is_active: bool,
     /// When its timers are next looked at.
     pub(super) due: u64,
+    /// Whether the timers were last set for a trunk that is in use, which is pinged more often.
+    was_in_use: bool,
 
     pub(super) session: Option<Session>,
     attempt: Option<Attempt>,
@@ -87,6 +89,7 @@ impl Host {
             is_unwanted: false,
             is_active: false,
             due: 0,
+            was_in_use: false,
             session: None,
             attempt: None,
             next_attempt: 0,
@@ -161,7 +164,7 @@ impl Host {
             self.follow_attempt(now, fabric, shared);
         }
         let mut outcome = self.converse(now, fabric, shared);
-        if now >= self.due && outcome.is_ok() {
+        if (now >= self.due || self.is_in_use() && !self.was_in_use) && outcome.is_ok() {
             outcome = self.run_timers(now, fabric, shared).and(outcome);
         }
         if let Err(error) = &outcome {
@@ -170,6 +173,10 @@ impl Host {
         self.is_active = self.session.as_ref().is_some_and(Session::is_restless);
         // Frames that were waiting for room are now to be dropped.
         outcome.unwrap_or(true)
+    }
+
+    fn is_in_use(&self) -> bool {
+        !(self.visitors.is_empty() && self.asked.is_empty())
     }
 
     #[cold]
@@ -188,9 +195,9 @@ impl Host {
         }
         let asked = self.give_up_asking(now, fabric);
         let visitors = self.see_off_visitors(now, fabric);
-        let is_in_use = !(self.visitors.is_empty() && self.asked.is_empty());
+        self.was_in_use = self.is_in_use();
         let trunk = match (&mut self.session, &self.attempt) {
-            (Some(session), _) => session.run_timers(now, shared.timeout, is_in_use)?,
+            (Some(session), _) => session.run_timers(now, shared.timeout, self.was_in_use)?,
             (None, Some(attempt)) => attempt.deadline,
             (None, None) => self.next_attempt,
         };

@@ -304,6 +304,8 @@ impl Gateway for Trunks {
         }
         if let Some(cluster) = &fabric.governor.config().cluster {
             self.shared.timeout = cluster.timeout_ms * MILLISECOND;
+            self.hosts.values_mut().for_each(|host| host.due = now);
+            self.due = now;
             if let Err(error) = self.shared.carrier.reload(cluster) {
                 log!("the trunks keep the certificates that they have: {error:#}");
             }
