@@ -267,8 +267,30 @@ impl Fabric {
 
 /// Another process does the copying: were the file open for writing here, a child that another
 /// thread starts meanwhile would keep it so, and executing it would fail with ETXTBSY.
+///
+/// A copy that is already there is left alone, since a program may be about to start from it.
 #[track_caller]
 fn stage(from: &Path, to: &Path) -> PathBuf {
-    Command::host("install").args(["-D", "-m", "755"]).args([from, to]).succeed();
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    Command::host("install").args(["--compare", "-D", "-m", "755"]).args([from, to]).succeed();
     to.to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::MetadataExt;
+
+    #[test]
+    fn staging_again_replaces_only_what_changed() {
+        let folder = tempfile::tempdir().unwrap();
+        let (from, to) = (folder.path().join("draft"), folder.path().join("bin/program"));
+        fs::write(&from, "one").unwrap();
+        let first = fs::File::open(super::stage(&from, &to)).unwrap();
+        super::stage(&from, &to);
+        assert_eq!(first.metadata().unwrap().nlink(), 1);
+        fs::write(&from, "two").unwrap();
+        assert_eq!(fs::read(super::stage(&from, &to)).unwrap(), b"two");
+    }
 }
