@@ -19,7 +19,7 @@ pub use attention::{Attention, Lease, Renewal, Ringer};
 pub use bell::Bell;
 pub use life::{Lifeline, Pulse, Watch};
 pub use lock::{Guard, Lock};
-pub use ring::{Consumer, Control, Corrupt, Producer, Ring};
+pub use ring::{Consumer, Control, Corrupt, Producer, Ring, prefetch};
 pub use segment::{Segment, Shared};
 pub use shared_lock::{Held, SharedLock};
 pub use view::{Bytes, Space};

@@ -133,7 +133,7 @@ pub(crate) fn is_stamped(word: u64, position: u64) -> bool {
 
 /// Starts taking a line from the other side's cache, so that a later load or store need not wait for it.
 #[inline(always)]
-fn prefetch<const WRITE: bool>(line: *mut AtomicU64) {
+pub fn prefetch<const WRITE: bool>(line: *const impl Sized) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing and never faults. Processors without it take it for a no-op.
     unsafe {
