@@ -70,7 +70,8 @@ fn serve(name: &str, mebibytes: u64) -> Result<()> {
         return Err(format!("a node has from 1 to {} MiB", layout::MAX_BYTES >> 20).into());
     }
     let domain = Device::open(&Options::from_env()?)?.protection_domain()?;
-    let memory = Arc::new(domain.register((mebibytes << 20) as usize, Access::LOCAL_WRITE)?);
+    let size = (mebibytes << 20) as usize;
+    let memory = Arc::new(domain.register_mappable(size, Access::LOCAL_WRITE)?);
     let _publication = memory.publish(name, Access::REMOTE)?;
     println!("serving {name}");
     loop {

@@ -30,6 +30,11 @@ impl<T> EventQueue<T> {
         let _ = rustix::io::write(&self.count, &1u64.to_ne_bytes());
     }
 
+    /// Whether it holds no event.
+    pub fn is_empty(&self) -> bool {
+        self.events.lock().is_empty()
+    }
+
     /// Takes the oldest event. Like `read`, it waits unless the descriptor has `O_NONBLOCK`, and fails
     /// with `EINTR` on a signal without `SA_RESTART`.
     pub fn pop(&self) -> io::Result<T> {

@@ -6,7 +6,6 @@ use std::time::Duration;
 use crate::endpoint::{Endpoint, Task};
 use crate::error::Result;
 use cordage_link::EndpointId;
-use cordage_link::record::tag;
 
 pub(crate) use cordage_link::record::DATAGRAM_LEN;
 
@@ -40,15 +39,9 @@ impl Endpoint {
         let Some(peer) = self.reach(to)?.filter(|peer| !peer.has_stopped()) else {
             return Ok(false);
         };
-        if self.faults.is_on() {
-            self.send_datagram_under_rules(&peer, datagram);
-            return Ok(true);
-        }
-        self.send_eventually(&peer, tag::MANAGEMENT, datagram);
-        // An application that has been polling waits for connection events without arming anything.
-        // The relay does the same for what it delivers.
-        if self.is_direct() {
-            self.nudge(&peer);
+        match self.faults.is_on() {
+            true => self.send_datagram_under_rules(&peer, datagram),
+            false => self.post_datagram(&peer, datagram),
         }
         Ok(true)
     }

@@ -79,6 +79,7 @@ pub struct Head {
     pub latency: Lasting,
     pub pool: Pool,
     pub attention: Attention,
+    pub lookouts: Lookouts,
     /// The lanes that may have something to read.
     pub marks: Bitmap,
     /// The endpoint's blocks of queue pair numbers, in the order of their records.
@@ -91,6 +92,10 @@ pub struct Head {
     pub copying: [AtomicU64; LANES],
     pub card: crate::status::card::Name,
 }
+
+/// The threads of the application that are polling for a connection event.
+#[repr(C, align(64))]
+pub struct Lookouts(pub AtomicU32);
 
 #[repr(C)]
 pub struct Lane {
@@ -110,14 +115,19 @@ impl Dedicated {
 
 /// A region, for those who read it without a lock. The rest is stable while `key` is not zero.
 #[derive(Debug, Default)]
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct SharedGrant {
     pub key: AtomicU32,
     pub domain: AtomicU32,
     pub access: AtomicU32,
+    pub descriptor: AtomicU32,
     pub start: AtomicU64,
     pub len: AtomicU64,
     pub address: AtomicU64,
+    /// Zero, unless it lies in a memory file that peers can map: the one that the process has open as
+    /// `descriptor`, and mapped at `base`.
+    pub token: AtomicU64,
+    pub base: AtomicU64,
 }
 
 /// The counts in a record beyond the transport's.
@@ -218,6 +228,10 @@ impl Record {
     pub fn standing_ack(&self) -> Option<u32> {
         let receives = self.connection().is_some_and(|connection| connection.state.receives());
         Some(self.ack.load(Ordering::Acquire)).filter(|ack| receives && *ack != NO_ACK)
+    }
+
+    pub fn count_of(&self, counter: Counter) -> u64 {
+        self.counts.0[counter as usize].load(Ordering::Relaxed)
     }
 
     /// Adds to a count that has one writer at a time.

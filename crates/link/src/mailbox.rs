@@ -13,7 +13,6 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
 use cordage_ring::{Attention, Bell, Bytes, Pulse, Segment, Space};
 use cordage_transport::Denied;
 use cordage_transport::frame::{Flags, Header, Op};
-use rustix::fs::{self, OFlags};
 use rustix::thread::futex::{self, Timespec};
 
 use crate::EndpointId;
@@ -25,8 +24,10 @@ use crate::record::{GAP, tag};
 /// Further endpoints use lanes from the start.
 const MAILBOXES: usize = 512;
 const CELLS: usize = 512;
-/// Cells are given memory this many at a time.
-const CELL_BATCH: usize = 16;
+/// A page holds one cell each of this many mailboxes, so writing to many takes few page faults.
+const NEIGHBOURS: usize = 16;
+/// The cells that a mailbox has memory for at first, and the most that it gains at a time.
+const CELL_BATCH: (usize, usize) = (4, 16);
 const BODY: usize = 240;
 /// The letters from one endpoint to another, before a lane is worth its price.
 const LETTERS: u32 = 16;
@@ -37,13 +38,15 @@ const ASLEEP: u32 = 1;
 const WAKING: u32 = 2;
 const WOKEN: u32 = 3;
 
-/// The mailboxes. Only `places` has memory from the start.
+/// The mailboxes. Everything up to the end of `places` has memory from the start.
 #[repr(C, align(4096))]
 pub struct Mailroom {
+    /// How many rows of each group of neighbours have memory.
+    cell_counts: [AtomicU32; MAILBOXES / NEIGHBOURS],
     /// By an endpoint's id, modulo the length: one more than the number of its mailbox.
     pub places: [AtomicU16; 2048],
     heads: [Head; MAILBOXES],
-    cells: [[Cell; CELLS]; MAILBOXES],
+    cells: [[Row; CELLS]; MAILBOXES / NEIGHBOURS],
 }
 
 #[repr(C)]
@@ -53,8 +56,6 @@ struct Head {
     pulse: Pulse,
     lid: AtomicU32,
     pid: AtomicU32,
-    /// How many cells have memory.
-    cell_count: AtomicU32,
     /// The last nap for which the doorbell has been rung.
     rung: AtomicU32,
     /// Whether a thread of the application sleeps until there is mail, and if so how far waking it has got.
@@ -75,7 +76,10 @@ struct Cell {
     body: [AtomicU64; BODY / 8],
 }
 
-const _: () = assert!(size_of::<Cell>() * CELL_BATCH == 4096 && BODY <= u8::MAX as usize);
+#[repr(C, align(4096))]
+struct Row([Cell; NEIGHBOURS]);
+
+const _: () = assert!(size_of::<Row>() == 4096 && BODY <= u8::MAX as usize);
 
 fn address(from: EndpointId, to: EndpointId) -> u64 {
     u64::from(from.get()) << 32 | u64::from(to.get())
@@ -113,15 +117,15 @@ impl Mailroom {
 /// A fabric directory and its `directory` file.
 pub struct Office {
     pub directory: Arc<Segment<Directory>>,
+    pub file: OwnedFd,
     pub folder: Arc<OwnedFd>,
 }
 
 impl Office {
     /// Gives memory to a part of the mailroom; false if there is none.
     fn reserve<P: ?Sized>(&self, part: &P) -> bool {
-        let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        let file = fs::openat(&*self.folder, "directory", flags, fs::Mode::empty());
-        file.is_ok_and(|file| self.directory.reserve(file.as_fd(), part).is_ok())
+        self.directory.populate(part).is_ok()
+            || self.directory.reserve(self.file.as_fd(), part).is_ok()
     }
 }
 
@@ -159,10 +163,9 @@ impl Mailbox {
         mailbox.head().pid.store(std::process::id(), Ordering::Relaxed);
         mailbox.head().bed.store(EMPTY, Ordering::Relaxed);
         mailbox.head().blocks.store(0, Ordering::Relaxed);
-        if mailbox.provide(0) {
-            // The first letter then finds its page there.
-            mailbox.cells()[0].label.fetch_add(0, Ordering::Relaxed);
-        }
+        // The first letters then find their pages mapped.
+        let _ = mailbox.office.directory.populate(&mailbox.rows()[..CELL_BATCH.0]);
+        mailbox.provide(0);
         Some(mailbox)
     }
 
@@ -184,8 +187,12 @@ impl Mailbox {
         &self.office.directory.mailroom.heads[self.index % MAILBOXES]
     }
 
-    fn cells(&self) -> &[Cell; CELLS] {
-        &self.office.directory.mailroom.cells[self.index]
+    fn rows(&self) -> &[Row; CELLS] {
+        &self.office.directory.mailroom.cells[self.index / NEIGHBOURS]
+    }
+
+    fn cell(&self, cell: usize) -> &Cell {
+        &self.rows()[cell].0[self.index % NEIGHBOURS]
     }
 
     pub fn pulse(&self) -> &Pulse {
@@ -252,14 +259,17 @@ impl Mailbox {
         before != Err(EMPTY)
     }
 
-    /// Makes sure that a cell has memory. The amount doubles, up to eight pages at a time.
+    fn cell_count(&self) -> &AtomicU32 {
+        &self.office.directory.mailroom.cell_counts[self.index / NEIGHBOURS]
+    }
+
+    /// Makes sure that a cell has memory. A neighbour has often seen to that.
     fn provide(&self, cell: usize) -> bool {
-        let count = &self.head().cell_count;
-        let from = (count.load(Ordering::Acquire) as usize).min(CELLS);
-        let to = (cell + cell.clamp(1, 8 * CELL_BATCH)).next_multiple_of(CELL_BATCH).min(CELLS);
+        let from = (self.cell_count().load(Ordering::Acquire) as usize).min(CELLS);
+        let to = (cell + cell.clamp(CELL_BATCH.0, CELL_BATCH.1)).min(CELLS);
         cell < from
-            || self.office.reserve(&self.cells()[from..to]) && {
-                count.fetch_max(to as u32, Ordering::AcqRel);
+            || self.office.reserve(&self.rows()[from..to]) && {
+                self.cell_count().fetch_max(to as u32, Ordering::AcqRel);
                 true
             }
     }
@@ -293,14 +303,14 @@ impl Mailbox {
         order: &mut Vec<(u64, usize)>,
         mut each: impl FnMut((EndpointId, u16), &Header, Bytes<'_>),
     ) {
-        let (head, cells) = (self.head(), self.cells());
+        let head = self.head();
         order.clear();
         // A look can find a sender's later letter and miss an earlier one, which the next look finds.
         while self.has_mail() && order.len() <= CELLS {
             let before = order.len();
             head.ready.take(|cell| {
-                if cell < CELLS.min(head.cell_count.load(Ordering::Acquire) as usize) {
-                    order.push((cells[cell].label.load(Ordering::Relaxed), cell));
+                if cell < CELLS.min(self.cell_count().load(Ordering::Acquire) as usize) {
+                    order.push((self.cell(cell).label.load(Ordering::Relaxed), cell));
                 }
             });
             if order.len() == before {
@@ -309,9 +319,9 @@ impl Mailbox {
         }
         order.sort_unstable();
         for &(label, cell) in &*order {
-            let address = cells[cell].address.load(Ordering::Relaxed);
+            let address = self.cell(cell).address.load(Ordering::Relaxed);
             let [len, kind, ..] = label.to_le_bytes();
-            let frame = Bytes::of(&cells[cell].body).split(len.into()).0.take::<Header>();
+            let frame = Bytes::of(&self.cell(cell).body).split(len.into()).0.take::<Header>();
             if let (Some(from), Some((header, rest))) =
                 (EndpointId::new((address >> 32) as u32), frame)
                 && address as u32 == self.owner.get()
@@ -319,7 +329,7 @@ impl Mailbox {
                 let gap = if kind == tag::ALIGNED_FRAME { GAP } else { 0 };
                 each((from, (label >> 16) as u16), &header, rest.split(gap).1);
             }
-            cells[cell].address.store(0, Ordering::Relaxed);
+            self.cell(cell).address.store(0, Ordering::Relaxed);
             self.free_cell(cell);
         }
     }
@@ -369,7 +379,7 @@ impl Correspondence {
     ) -> Pushed {
         let fits = len <= BODY && self.sent < LETTERS && tag <= tag::ALIGNED_FRAME;
         let Some(index) = fits.then(|| self.to.claim_cell()).flatten() else { return Pushed::Full };
-        let cell = &self.to.cells()[index];
+        let cell = self.to.cell(index);
         // A fault for reading maps the pages around this one too, and for writing.
         std::hint::black_box(cell.label.load(Ordering::Relaxed));
         if fill(Space::of(&cell.body).split(len).0).is_err() {
@@ -423,7 +433,7 @@ impl Correspondence {
 
     /// How many letters have been posted, and how many are known to have been read.
     pub(crate) fn progress(&self) -> (u64, u64) {
-        let last = || self.to.cells()[self.last_cell].address.load(Ordering::Relaxed);
+        let last = || self.to.cell(self.last_cell).address.load(Ordering::Relaxed);
         let waiting = self.sent > 0 && last() == address(self.from, self.to.owner);
         (self.sent.into(), if waiting { 0 } else { self.sent.into() })
     }

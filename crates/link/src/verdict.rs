@@ -81,6 +81,10 @@ impl Verdict {
     const LEN: usize = 56;
 
     pub fn set(&self, cause: Option<Cause>) {
+        // `None` is a zero, whatever follows it.
+        if cause.is_none() {
+            return self.0[0].store(0, Ordering::Release);
+        }
         let mut bytes = [0; Self::LEN];
         // A test shows that every cause fits.
         let _ = postcard::to_slice(&cause, &mut bytes);

@@ -1,9 +1,10 @@
 //! Telling a forked child from its parent, without a system call.
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// Descriptors to close in a child; -1 marks a free place.
@@ -43,6 +44,32 @@ impl Generation {
     #[inline]
     pub fn is_inherited(self) -> bool {
         FORKS.load(Ordering::Relaxed) != self.0
+    }
+}
+
+/// State of which a forked child gets its own, since a thread that it lacks may hold the parent's lock.
+/// No value is ever dropped.
+#[derive(Debug, Default)]
+pub struct PerProcess<T>(AtomicPtr<(Generation, T)>, PhantomData<T>);
+
+impl<T: Default> PerProcess<T> {
+    /// One that no process has used.
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
+    }
+
+    /// This process's value, which starts as the default.
+    pub fn get(&self) -> &T {
+        loop {
+            let seen = self.0.load(Ordering::Acquire);
+            // SAFETY: it is null or leaked.
+            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|it| !it.0.is_inherited()) {
+                return value;
+            }
+            // A thread that loses this race leaks one empty value.
+            let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
+            let _ = self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
+        }
     }
 }
 

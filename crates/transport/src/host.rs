@@ -225,6 +225,11 @@ pub trait Host: Memory {
     /// go on until one returns `None`.
     fn tick_within(&self, delay: Duration);
 
+    /// The same for the first of a run of ticks, which a host that loses no frame may put off.
+    fn start_ticks(&self, period: Duration) {
+        self.tick_within(period);
+    }
+
     /// The time, on the clock that ticks use. It is asked for only when the peer is not ready, and for
     /// a sample of the requests.
     fn now(&self) -> Duration;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use cordage_abi::view::{DEVICES, ROCE};
 use cordage_fabric::{Device, Ethernet, Fabric, Options, Port, Result};
 
-use crate::per_process::PerProcess;
+use cordage_ring::fork::PerProcess;
 
 static OPEN: PerProcess<[Mutex<Weak<Device>>; DEVICES.len()]> = PerProcess::new();
 

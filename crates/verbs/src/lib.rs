@@ -11,7 +11,6 @@ mod card;
 mod endpoint;
 mod hooks;
 mod next;
-mod per_process;
 mod ucma;
 mod verbs;
 

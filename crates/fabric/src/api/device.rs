@@ -90,6 +90,14 @@ impl Device {
         }
     }
 
+    /// For a thread that is about to block until there is a connection event: makes progress until
+    /// `has_come`, or for 150 µs. An event that comes in that time wakes no thread.
+    pub fn look_out(&self, has_come: impl Fn() -> bool) {
+        if !self.is_inherited() {
+            self.endpoint.look_out(has_come);
+        }
+    }
+
     /// Makes a protection domain.
     pub fn protection_domain(&self) -> Result<ProtectionDomain> {
         self.endpoint.check()?;

@@ -14,6 +14,7 @@ use crate::engine::shortcut;
 use crate::error::{Error, Result};
 use crate::memory::guarded;
 use crate::memory::keys::Grant;
+use crate::memory::mappable::Allocation;
 
 /// Registered memory that somebody else owns. Dropping it waits for any copy that is under way.
 pub struct RawRegion {
@@ -76,8 +77,21 @@ impl ProtectionDomain {
             memory.as_mut_ptr().write_bytes(0, len + 63);
             memory.set_len(len + 63);
         }
-        let offset = memory.as_ptr().align_offset(64);
-        let address = memory[offset..].as_ptr() as u64;
+        self.adopt(Memory::Private(memory), len, access)
+    }
+
+    /// The same as [`register`](Self::register), in memory that peers of this user on this host can
+    /// map. Their WRITEs and READs are then plain copies, without a system call or a thread of this
+    /// process. It takes a descriptor, and a forked child shares it where it would get a copy.
+    pub fn register_mappable(&self, len: usize, access: Access) -> Result<Region> {
+        let endpoint = &self.0.device.endpoint;
+        endpoint.check()?;
+        self.adopt(Memory::Mappable(endpoint.allocations.allocate(len)?), len, access)
+    }
+
+    fn adopt(&self, memory: Memory, len: usize, access: Access) -> Result<Region> {
+        let offset = memory.bytes().as_ptr().align_offset(64);
+        let address = memory.bytes()[offset..][..len].as_ptr() as u64;
         let start = if access.contains(Access::ZERO_BASED) { 0 } else { address };
         // SAFETY: the region owns the memory, frees it after the key, and uses it through atomics alone.
         let raw = unsafe { self.register_raw(address, len as u64, start, access)? };
@@ -188,12 +202,27 @@ impl Drop for RawRegion {
 pub struct Region {
     // Dropped first, so that the key is gone before the memory is.
     pub(crate) raw: RawRegion,
-    memory: Vec<AtomicU8>,
+    memory: Memory,
     range: Range<usize>,
     start: u64,
 }
 
 handle!(Region);
+
+enum Memory {
+    Private(Vec<AtomicU8>),
+    Mappable(Allocation),
+}
+
+impl Memory {
+    #[inline]
+    fn bytes(&self) -> &[AtomicU8] {
+        match self {
+            Self::Private(bytes) => bytes,
+            Self::Mappable(allocation) => allocation.bytes(),
+        }
+    }
+}
 
 impl Region {
     /// Its key, both local and remote.
@@ -202,7 +231,7 @@ impl Region {
     }
 
     fn bytes(&self, offset: usize, len: usize) -> &[AtomicU8] {
-        &self.memory[self.range.clone()][offset..][..len]
+        &self.memory.bytes()[self.range.clone()][offset..][..len]
     }
 
     /// A part of it, for a request of this process.

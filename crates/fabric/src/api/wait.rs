@@ -38,8 +38,9 @@ impl CompletionQueue {
             if timeout.is_some_and(|timeout| waited >= timeout) {
                 return Ok(None);
             }
-            if waited >= SPIN {
-                let (endpoint, left) = (&self.0.device.endpoint, timeout.map(|all| all - waited));
+            let endpoint = &self.0.device.endpoint;
+            if waited >= SPIN || endpoint.is_crowded_out() {
+                let left = timeout.map(|all| all - waited);
                 endpoint.check_usable()?;
                 endpoint.sleep_on(&self.0.completions, left);
             }

@@ -1,5 +1,6 @@
 //! Reliable connections in a few calls that wait.
 
+use std::cell::OnceCell;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
@@ -29,8 +30,13 @@ impl Events {
     /// Waits for the next, and turns a failure into an error.
     fn next(&self) -> Result<(ConnectionId, Event), Error> {
         self.device.endpoint.check()?;
-        self.device.prepare_to_block();
-        match self.receiver.recv().expect("the id holds the sender") {
+        let early = OnceCell::new();
+        self.device.look_out(|| self.receiver.try_recv().is_ok_and(|it| early.set(it).is_ok()));
+        let block = || {
+            self.device.prepare_to_block();
+            self.receiver.recv().expect("the id holds the sender")
+        };
+        match early.into_inner().unwrap_or_else(block) {
             (_, Event::Rejected { reason, private_data }) => {
                 Err(Error::Rejected(reason, private_data))
             }

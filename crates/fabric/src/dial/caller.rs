@@ -77,7 +77,7 @@ impl Endpoint {
         let by_mail =
             || mailbox.map(|it| it.owner().1).filter(|_| mailbox.is_some_and(|it| it.is_own()));
         let process = door.map(|door| door.inbox.head.pid.load(Ordering::Relaxed)).or_else(by_mail);
-        let user = Some(rustix::process::geteuid().as_raw());
+        let user = Some(self.user);
         Arc::new(Identity { lid, user, process, tenant: None })
     }
 }

@@ -37,11 +37,16 @@ impl Courtesy {
         if self.crowded.load(Ordering::Relaxed) { EVERY_CROWDED } else { EVERY }
     }
 
+    /// Whether a thread that computes has lately been keeping the core.
+    pub(super) fn is_sleepy(&self, now: Duration) -> bool {
+        clock::nanos(now) < self.sleepy_until.load(Ordering::Relaxed)
+    }
+
     /// Lets others run, for a caller that has polled in vain for `waited`. If it is `relayed`, the daemon
     /// may be waiting for this core, and takes too short a turn to be noticed.
     pub(super) fn give_way(&self, waited: Duration, relayed: bool) {
         let before = clock::now();
-        if clock::nanos(before) < self.sleepy_until.load(Ordering::Relaxed) {
+        if self.is_sleepy(before) {
             // A peer on another core may be about to answer.
             self.crowded.store(false, Ordering::Relaxed);
             let time = (waited / 4).clamp(SLEEPS.0, SLEEPS.1);

@@ -20,6 +20,9 @@ use crate::error::Result;
 /// Most correspondents are gone again within this time, so their lifelines are not worth opening.
 const UNWATCHED: Duration = Duration::from_secs(5);
 
+/// A letter is never lost, so a request's timer need not look at it as soon as it would at a frame.
+pub(crate) const FIRST_TICK: Duration = Duration::from_millis(250);
+
 /// An endpoint's own mailbox.
 pub(crate) struct Mail {
     pub(super) mailbox: Mailbox,
@@ -81,7 +84,7 @@ impl Endpoint {
         let _ = self.upkeep_due.compare_exchange(0, due, Ordering::SeqCst, Ordering::SeqCst);
         // The progress thread may be asleep with no plan to wake. This comes before a request's timer
         // would, which then need not be set.
-        self.tick_by(Task::Backlog, peer.met + PERIOD / 8);
+        self.tick_by(Task::Backlog, peer.met + FIRST_TICK);
         Ok(peer)
     }
 

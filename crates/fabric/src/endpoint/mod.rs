@@ -7,6 +7,7 @@
 mod abroad;
 mod courtesy;
 mod ethernet;
+mod lookout;
 mod mail;
 mod managed;
 mod numbers;
@@ -36,6 +37,7 @@ use cordage_ring::{Bell, Lease, Lifeline, Segment};
 use cordage_transport::Lock;
 
 pub(crate) use self::abroad::Unreachable;
+pub(crate) use self::mail::FIRST_TICK;
 pub(crate) use self::numbers::Numbers;
 pub(crate) use self::peer::Peer;
 pub(crate) use self::receive::Pace;
@@ -47,19 +49,22 @@ use crate::error::{Error, Result};
 use crate::event_queue::EventQueue;
 use crate::home::{Fabric, Joined};
 use crate::management::Manager;
-use crate::memory::{fault, keys::Keys};
+use crate::memory::{fault, keys::Keys, mappable::Allocations};
 use crate::options::Options;
 use crate::port::Port;
 
 pub(crate) struct Endpoint {
     pub(crate) id: EndpointId,
     pub(crate) port: Port,
+    /// The user who joined.
+    pub(crate) user: u32,
     /// Only on the RoCEv2 device.
     pub(crate) wire: Option<Box<ethernet::Wire>>,
     pub(crate) fabric: Fabric,
     pub(crate) inbox: Arc<Segment<Inbox>>,
     pub(crate) generation: Generation,
     pub(crate) keys: Keys,
+    pub(crate) allocations: Allocations,
     pub(crate) numbers: Numbers,
     pub(crate) groups: Groups,
     pub(crate) xrc: Xrc,
@@ -125,11 +130,13 @@ impl Attachment {
             id,
             mail: fabric.claim_mailbox(id, lid).map(mail::Mail::new),
             port: interface.as_ref().map_or(Port::with_lid(lid), Port::on),
+            user: rustix::process::geteuid().as_raw(),
             wire: interface.map(ethernet::Wire::new),
             fabric,
             inbox: door.inbox.clone(),
             generation: Generation::current(),
             keys: Keys::new(),
+            allocations: Allocations::default(),
             numbers: Numbers::new(),
             groups: Groups::default(),
             xrc: Xrc::default(),

@@ -14,6 +14,7 @@ use cordage_transport::Lock;
 use rustix::process::Pid;
 
 use crate::dial::Acquaintance;
+use crate::memory::mappable::Mapped;
 
 /// A lane is busy when this many frames, each 256 bytes counting as one, pass within [`BUSY_WITHIN`].
 const BUSY: usize = 64;
@@ -90,6 +91,7 @@ pub(crate) struct Peer {
     pub(crate) direct_lane: OnceLock<usize>,
     /// Its process, if a trial has shown that this one may copy to and from it.
     pub(crate) process: OnceLock<Option<Pid>>,
+    pub(crate) mapped: Mapped,
     /// Until this time it counts as not polling, whatever its lease says; zero for never.
     pub(crate) passive_until: AtomicU64,
     /// Its inbox, if it is no neighbour but has shared that for its XRC targets.
@@ -119,6 +121,7 @@ impl Peer {
             gone: false.into(),
             direct_lane: OnceLock::new(),
             process: OnceLock::new(),
+            mapped: Mapped::default(),
             passive_until: 0.into(),
             shared_inbox: OnceLock::new(),
             acquaintance: Lock::default(),

@@ -77,6 +77,14 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Takes the page faults that the first caller of the port with this record would have to wait for.
+    pub(crate) fn expect_callers(&self, port: usize) {
+        self.numbers.set(port, None);
+        self.peers.by_slot.slot(0);
+        // The allocator keeps it for the caller's queue pair.
+        drop(std::hint::black_box(vec![1u8; 12 << 10]));
+    }
+
     /// Puts a peer in the tables. The caller holds [`Peers::meeting`].
     pub(super) fn add_peer(&self, make: impl FnOnce(usize) -> Peer) -> Result<Arc<Peer>> {
         // The table fills from the front, so the place after the last is usually free.
@@ -218,6 +226,7 @@ impl Endpoint {
         }
         for peer in &dead {
             peer.set_gone();
+            peer.mapped.clear();
             self.xrc.forget(peer.id);
             let mut sending = peer.sending.lock();
             let own_lane =

@@ -54,6 +54,15 @@ impl Endpoint {
         }
     }
 
+    /// Whether others need the core so much that polling for a moment longer is not worth it.
+    pub(crate) fn is_crowded_out(&self) -> bool {
+        self.idle.courtesy.is_sleepy(clock::now())
+    }
+
+    pub(super) fn courtesy(&self) -> &Courtesy {
+        &self.idle.courtesy
+    }
+
     /// Notes that the application's poll has found traffic.
     #[inline(always)]
     pub(crate) fn note_busy(&self) {

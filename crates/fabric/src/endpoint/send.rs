@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cordage_link::clock;
+use cordage_link::record::tag;
 
 use super::peer::{Peer, Sending};
-use super::{Endpoint, Task};
+use super::{Endpoint, Task, lookout};
 use crate::engine::{Pair, Turn};
 
 /// The turns that one call gives on one link, before it returns to its caller.
@@ -99,6 +100,33 @@ impl Endpoint {
             true => sending.link.keep(tag, bytes),
             false => sending.link.push_or_keep(tag, bytes),
         }
+        self.follow_record(peer, &mut sending);
+    }
+
+    /// The same for a datagram, which wakes the peer unless a thread of its own is looking out for one.
+    pub(crate) fn post_datagram(&self, peer: &Peer, bytes: &[u8]) {
+        let mut sending = peer.sending.lock();
+        if sending.closing || self.is_mediated(&sending) {
+            drop(sending);
+            self.send_eventually(peer, tag::MANAGEMENT, bytes);
+        } else {
+            sending.link.push_or_keep(tag::MANAGEMENT, bytes);
+            if !sending.has_backlog()
+                && sending.link.door().is_some_and(|it| lookout::is_posted(it))
+            {
+                return;
+            }
+            self.follow_record(peer, &mut sending);
+            drop(sending);
+        }
+        // An application that has been polling waits for connection events without arming anything.
+        // The relay does the same for what it delivers.
+        if self.is_direct() {
+            self.nudge(peer);
+        }
+    }
+
+    fn follow_record(&self, peer: &Peer, sending: &mut Sending) {
         sending.link.notify();
         if sending.has_backlog() {
             self.backlog.add(peer.slot);

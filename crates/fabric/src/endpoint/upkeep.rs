@@ -83,6 +83,10 @@ impl Endpoint {
 
     fn age(&self, peer: &Peer, now: Duration, elapsed: Duration) {
         let mut sending = peer.sending.lock();
+        // It has nothing to give up, and looking would touch the peer's mailbox.
+        if sending.link.mail().is_some() {
+            return;
+        }
         let (written, read) = sending.link.progress();
         let (written_before, read_before) = std::mem::replace(&mut sending.seen, (written, read));
         sending.deaf = read == read_before && read < written_before;

@@ -1,4 +1,5 @@
-//! WRITE and READ by `process_vm_writev` and `process_vm_readv`, for a target that is not polling.
+//! WRITE and READ without the target: a plain copy if its memory can be mapped, and otherwise, if it is
+//! not polling, `process_vm_writev` or `process_vm_readv`.
 //!
 //! The initiator announces a copy in the target's inbox, and only then checks the target's published
 //! queue pair and key. The target revokes first, and then waits for announced copies. Whatever is in
@@ -16,11 +17,14 @@ use crate::endpoint::Endpoint;
 use crate::endpoint::Peer;
 use crate::memory::guarded;
 use crate::memory::keys::{self, Grant};
+use crate::memory::mappable::Origin;
 use cordage_link::clock;
-use cordage_link::inbox::{Extra, Inbox};
+use cordage_link::inbox::{Extra, Inbox, SharedGrant};
 
 /// The longest copy. Beyond it, waking the target's thread costs less than the kernel's slower copy.
 const MAX_LEN: u32 = 256 << 10;
+/// The same in mapped memory, where it only bounds the wait of whoever revokes a key.
+const MAX_MAPPED_LEN: u32 = 16 << 20;
 /// Requests this close together, with no completion polled between them, are a stream.
 const BACK_TO_BACK: Duration = Duration::from_micros(2);
 /// A stream this long moves to the link, where the two copies overlap and need no system call.
@@ -57,6 +61,23 @@ unsafe fn copy(process: Pid, local: *mut u8, remote: u64, len: usize, write: boo
     }
 }
 
+/// The same between two ranges of this process.
+///
+/// # Safety
+/// The device must be allowed to read the source, and to write the destination.
+unsafe fn copy_mapped(local: *mut u8, remote: *mut u8, len: usize, write: bool) -> bool {
+    // SAFETY: the caller's promise.
+    let copied = unsafe {
+        match write {
+            true if len > 0 => guarded::copy_in_order(remote, local, len),
+            true => Ok(()),
+            false => guarded::copy(local, remote, len),
+        }
+    };
+    fence(Ordering::Acquire);
+    copied.is_ok()
+}
+
 /// The peer's process, if it is the one that this PID names here, and its memory may be read.
 fn find_process(inbox: &Inbox) -> Option<Pid> {
     let head = &inbox.head;
@@ -68,10 +89,22 @@ fn find_process(inbox: &Inbox) -> Option<Pid> {
     (read && cookie == head.cookie.load(Ordering::Relaxed)).then_some(process)
 }
 
-fn published(inbox: &Inbox, key: u32) -> Option<Grant> {
+#[inline]
+fn entry(inbox: &Inbox, key: u32) -> Option<&SharedGrant> {
     let index = Some(keys::index(key))
         .filter(|index| *index < inbox.head.key_count.load(Ordering::Acquire))?;
-    Grant::shown(inbox.keys.get(index as usize)?, key)
+    inbox.keys.get(index as usize)
+}
+
+fn published(inbox: &Inbox, key: u32) -> Option<Grant> {
+    Grant::shown(entry(inbox, key)?, key)
+}
+
+/// Where a target's bytes are, for the initiator.
+#[derive(Clone, Copy)]
+enum Way {
+    Mapped,
+    Kernel(Pid),
 }
 
 /// Shows a region to initiators, if there is room to.
@@ -88,6 +121,7 @@ pub(crate) fn publish(endpoint: &Endpoint, key: u32, grant: &Grant) {
         }
         inbox.head.key_count.fetch_max(end as u32, Ordering::AcqRel);
     }
+    Origin::show(endpoint.allocations.holding(grant), entry);
     grant.show(entry, key);
 }
 
@@ -132,9 +166,17 @@ impl Turn<'_> {
     pub(super) fn take_shortcut(&self, route: &mut Route, transfer: &Transfer<'_>) -> bool {
         let streak = route.streak;
         let Some(peer) = route.resolve(self.endpoint, self.pair, transfer.to) else { return false };
+        let (Some(door), ..=1) = (peer.neighbour.get(), transfer.list.len()) else { return false };
+        let inbox = &door.inbox;
+        if entry(inbox, transfer.remote.key).and_then(Origin::shown).is_some()
+            && transfer.len <= MAX_MAPPED_LEN
+            && self.announce(peer, inbox, Way::Mapped, transfer).is_some()
+        {
+            return true;
+        }
         let distrusted_until = peer.passive_until.load(Ordering::Relaxed);
         let attended = peer.may_be_attended();
-        if attended && distrusted_until == 0 || transfer.len > MAX_LEN || transfer.list.len() > 1 {
+        if attended && distrusted_until == 0 || transfer.len > MAX_LEN {
             return false;
         }
         let now = clock::nanos(clock::now());
@@ -144,27 +186,38 @@ impl Turn<'_> {
         let continues =
             streak.reaped == self.reaped() && now < streak.ended + clock::nanos(BACK_TO_BACK);
         let len = if continues { streak.len + 1 } else { 0 };
-        let copied = len < STREAM && self.announce(peer, transfer).is_some();
+        let process = || *peer.process.get_or_init(|| find_process(inbox));
+        let copy = |process| self.announce(peer, inbox, Way::Kernel(process), transfer);
+        let copied = len < STREAM && process().and_then(copy).is_some();
         if copied {
             route.streak = Streak { ended: clock::nanos(clock::now()), reaped: self.reaped(), len };
-            self.pair.record().count(Extra::Shortcuts as usize, 1);
         }
         copied
     }
 
-    fn announce(&self, peer: &Peer, transfer: &Transfer<'_>) -> Option<()> {
-        let inbox = &peer.neighbour.get()?.inbox;
-        let process = (*peer.process.get_or_init(|| find_process(inbox)))?;
+    fn announce(
+        &self,
+        peer: &Peer,
+        inbox: &Inbox,
+        way: Way,
+        transfer: &Transfer<'_>,
+    ) -> Option<()> {
         let announcement = &inbox.head.copying[*peer.direct_lane.get()?];
         let word = u64::from(transfer.to.qp) << 32 | u64::from(transfer.remote.key);
         announcement.compare_exchange(0, word, Ordering::SeqCst, Ordering::Relaxed).ok()?;
         fence(Ordering::SeqCst);
-        let copied = self.check_and_copy(inbox, process, transfer);
+        let copied = self.check_and_copy(peer, inbox, way, transfer);
         announcement.store(0, Ordering::Release);
         copied
     }
 
-    fn check_and_copy(&self, inbox: &Inbox, process: Pid, transfer: &Transfer<'_>) -> Option<()> {
+    fn check_and_copy(
+        &self,
+        peer: &Peer,
+        inbox: &Inbox,
+        way: Way,
+        transfer: &Transfer<'_>,
+    ) -> Option<()> {
         let Transfer { remote, need, len, .. } = *transfer;
         let (record, connection) = inbox.connected(transfer.to.qp, self.pair.number())?;
         let write = need == Access::REMOTE_WRITE;
@@ -181,8 +234,23 @@ impl Turn<'_> {
             .locate(record.domain.load(Ordering::Relaxed), remote.addr, len.into(), need)
             .ok()?;
 
-        // SAFETY: a READ's destination is under a standing key that allows local writes.
-        let run = |local| Ok(unsafe { copy(process, local, address, len as usize, write) });
+        let run = |local| {
+            // SAFETY: a READ's destination is under a standing key that allows local writes, and the
+            // target's key stands until the announcement is withdrawn.
+            let plainly = |theirs| unsafe { copy_mapped(local, theirs, len as usize, write) };
+            let mapped = || {
+                let origin = Origin::shown(entry(inbox, remote.key)?)?;
+                let owner = (inbox.head.pid.load(Ordering::Relaxed), origin);
+                peer.mapped.with(owner, (address, len as usize), plainly)
+            };
+            Ok(match way {
+                Way::Mapped => mapped() == Some(true),
+                // SAFETY: as above.
+                Way::Kernel(process) => unsafe {
+                    copy(process, local, address, len as usize, write)
+                },
+            })
+        };
         let copied = match transfer.list {
             [piece] => {
                 let need = if write { Access::empty() } else { Access::LOCAL_WRITE };
@@ -196,6 +264,7 @@ impl Turn<'_> {
             _ => return None,
         };
         (copied == Ok(true)).then(|| {
+            self.pair.record().count(Extra::Shortcuts as usize, 1);
             record.count(Extra::Served as usize, 1);
             record.count(
                 if write { Extra::BytesAccepted } else { Extra::BytesReturned } as usize,

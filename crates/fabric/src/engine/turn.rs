@@ -16,7 +16,7 @@ use super::completions::NO_RECEIPT;
 use super::route::Route;
 use super::{AsyncEvent, Pair, shortcut};
 use crate::endpoint::Peer;
-use crate::endpoint::{Endpoint, Task};
+use crate::endpoint::{Endpoint, FIRST_TICK, Task};
 use crate::explain::Scene;
 use crate::memory::guarded;
 use cordage_link::clock;
@@ -327,6 +327,14 @@ impl Host for Turn<'_> {
 
     fn tick_within(&self, delay: Duration) {
         self.endpoint.tick_by(Task::Pair(self.pair), clock::now() + delay);
+    }
+
+    fn start_ticks(&self, period: Duration) {
+        // Waking for each of a burst of new connections would cost more than they do.
+        let is_new =
+            self.pair.dial.is_some() && self.pair.record().count_of(Counter::Requests) == 0;
+        let lossless = !self.endpoint.fabric.is_managed() && !self.endpoint.faults.is_on();
+        self.tick_within(if is_new && lossless { FIRST_TICK } else { period });
     }
 
     fn now(&self) -> Duration {

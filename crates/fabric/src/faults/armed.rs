@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cordage_fault::{Action, Host, Kind, Occasion, Op, Rule, Site, Tally};
 use cordage_link::board::{Board, Notice};
 use cordage_link::clock;
 use cordage_ring::Segment;
-use cordage_ring::fork::Generation;
+use cordage_ring::fork::PerProcess;
 use cordage_transport::Lock;
 
 use crate::endpoint::Endpoint;
@@ -44,19 +44,8 @@ pub(super) struct Shared {
 
 /// A forked child counts for itself, and leaves its parent's list untouched, lock and all.
 fn share(notice: &Notice) -> Arc<Shared> {
-    static PROCESS: AtomicPtr<(Generation, Lock<Vec<Arc<Shared>>>)> =
-        AtomicPtr::new(std::ptr::null_mut());
-    let mut all = loop {
-        let seen = PROCESS.load(Ordering::Acquire);
-        // SAFETY: it is null or leaked.
-        match unsafe { seen.as_ref() } {
-            Some((generation, all)) if !generation.is_inherited() => break all.lock(),
-            _ => {
-                let fresh = Box::into_raw(Box::new((Generation::current(), Lock::default())));
-                let _ = PROCESS.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
-            }
-        }
-    };
+    static PROCESS: PerProcess<Lock<Vec<Arc<Shared>>>> = PerProcess::new();
+    let mut all = PROCESS.get().lock();
     let (key, of_run) = ((notice.id, notice.added), notice.run != 0);
     all.iter().find(|shared| shared.key == key).cloned().unwrap_or_else(|| {
         all.retain(|shared| shared.of_run || Arc::strong_count(shared) > 1);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use cordage_cm::ServiceStatus;
 use cordage_cm::wire::{Datagram, Message, Reject, ServiceReply};
 use cordage_fault::{Action, Kind, Op};
-use cordage_link::record::{DATAGRAM_LEN, tag};
+use cordage_link::record::DATAGRAM_LEN;
 use cordage_link::{EndpointId, clock};
 
 use super::armed::Event;
@@ -116,10 +116,7 @@ impl Endpoint {
 
     pub(super) fn send_datagram(&self, peer: &Peer, bytes: &[u8; DATAGRAM_LEN]) {
         self.record(None, Parcel::Datagram(peer.lid, bytes), Note::None);
-        self.send_eventually(peer, tag::MANAGEMENT, bytes);
-        if self.is_direct() {
-            self.nudge(peer);
-        }
+        self.post_datagram(peer, bytes);
     }
 
     /// Whether a datagram that has arrived gets to the connection manager.

@@ -235,8 +235,9 @@ impl Fabric {
 
     /// Gives a new endpoint of an embedded fabric a mailbox, if one is to be had.
     pub(crate) fn claim_mailbox(&self, id: EndpointId, lid: u16) -> Option<Mailbox> {
-        let office =
-            Office { directory: self.directory.clone(), folder: self.folder()?.fd.clone() };
+        let folder = self.folder()?;
+        let file = folder.open_file("directory", OFlags::empty()).ok()?;
+        let office = Office { directory: self.directory.clone(), file, folder: folder.fd.clone() };
         Mailbox::claim(office, id, lid)
     }
 

@@ -3,3 +3,4 @@
 pub mod fault;
 pub(crate) mod guarded;
 pub(crate) mod keys;
+pub(crate) mod mappable;

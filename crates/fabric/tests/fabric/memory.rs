@@ -99,3 +99,53 @@ fn dropping_a_region_unbinds_its_windows() {
     drop(region);
     assert_eq!(a.run(&pair, read, 8), Status::RemoteAccess);
 }
+
+/// No other shortcut is a mebibyte long.
+#[test]
+fn mappable_memory_is_copied_plainly_within_its_key() {
+    const LEN: usize = 1 << 20;
+    let net = Net::new();
+    let (a, b) = (net.node(), net.node());
+    let shortcuts = || net.snapshot().totals.shortcut_operations;
+    let region = b.domain.register_mappable(LEN + 9, EVERYTHING).unwrap();
+    let (pair, _target) = a.connect(&b);
+    a.memory.write(0, &pattern(1, LEN));
+    assert_eq!(a.run(&pair, Operation::Write(region.remote(9)), LEN), Status::Success);
+    let mut found = vec![1; LEN + 9];
+    region.read(0, &mut found);
+    assert!(found == [vec![0; 9], pattern(1, LEN)].concat());
+    region.write(0, &pattern(2, LEN));
+    assert_eq!(a.run(&pair, Operation::Read(region.remote(0)), LEN), Status::Success);
+    assert!(a.bytes(0, LEN) == pattern(2, LEN));
+    assert_eq!(shortcuts(), 2);
+    assert_eq!(a.run(&pair, Operation::Write(region.remote(10)), LEN), Status::RemoteAccess);
+
+    let read_only = b.domain.register_mappable(8, Access::REMOTE_READ).unwrap();
+    let (pair, _target) = a.connect(&b);
+    assert_eq!(a.run(&pair, Operation::Write(read_only.remote(0)), 8), Status::RemoteAccess);
+
+    let ((pair, _target), at) = (a.connect(&b), region.remote(0));
+    drop(region);
+    assert_eq!(a.run(&pair, Operation::Read(at), 8), Status::RemoteAccess);
+    assert_eq!(shortcuts(), 2);
+}
+
+#[test]
+fn more_mappable_regions_than_stay_mapped_are_told_apart() {
+    let net = Net::new();
+    let (a, b) = (net.node(), net.node());
+    let (pair, _target) = a.connect(&b);
+    let make = |seed| {
+        let region = b.domain.register_mappable(16, EVERYTHING).unwrap();
+        region.write(0, &pattern(seed, 16));
+        region
+    };
+    let regions: Vec<_> = (0..70).map(make).collect();
+    for seed in (0..70).chain(0..70) {
+        assert_eq!(a.run(&pair, Operation::Read(regions[seed].remote(0)), 16), Status::Success);
+        assert_eq!(a.bytes(0, 16), pattern(seed, 16));
+    }
+    assert_eq!(net.snapshot().totals.shortcut_operations, 140);
+    let refusal = b.domain.register_mappable(usize::MAX / 4, EVERYTHING).unwrap_err();
+    assert_eq!(refusal.errno(), libc::ENOMEM);
+}

@@ -72,7 +72,7 @@ impl Timer {
     pub(super) fn watch(&mut self, host: &impl Host) {
         if !self.watched {
             self.watched = true;
-            host.tick_within(self.period());
+            host.start_ticks(self.period());
         }
     }
 

@@ -13,7 +13,7 @@ use super::objects::{PAIRS, Pair};
 use super::registry::Registry;
 use super::{check, forward, lock, poll, post};
 use crate::border::{INVALID, Result, UNSUPPORTED};
-use crate::per_process::PerProcess;
+use cordage_ring::fork::PerProcess;
 
 static CONTEXTS: Registry<Opened> = Registry::new();
 static CARDS: PerProcess<Mutex<HashMap<String, Weak<Card>>>> = PerProcess::new();

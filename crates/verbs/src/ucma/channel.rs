@@ -81,6 +81,10 @@ impl Channel {
         if self.kernel.is_some() { self.queue.pop().ok() } else { self.queue.pop_after_read() }
     }
 
+    pub fn has_event(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
     pub fn extract(&self, unwanted: impl FnMut(&Pending) -> bool) -> Vec<Pending> {
         self.queue.remove(unwanted)
     }

@@ -20,11 +20,11 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cordage_abi::ucma::RDMA_USER_CM_CMD_GET_EVENT;
-use rustix::process::{Pid, getpid};
+use cordage_ring::fork::PerProcess;
 
 use self::channel::Channel;
 use self::command::{Command, Plain};
@@ -32,14 +32,9 @@ pub use self::descriptors::is_marked;
 use self::table::Table;
 use crate::border::{errno, keeping_errno, set_errno};
 
-/// A table and the process that it is of. A child leaves its parent's untouched, lock and all.
-struct Process {
-    id: Pid,
-    table: Mutex<Table>,
-}
-
-/// Null or leaked.
-static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
+/// The process that last opened a channel.
+static OPENER: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     /// This thread has the table, so any descriptor that it closes is an internal one.
@@ -50,26 +45,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// This process's, or else what is there in its place.
-fn process() -> Result<&'static Process, *mut Process> {
-    let found = PROCESS.load(Ordering::Acquire);
-    // SAFETY: it is null or leaked.
-    unsafe { found.as_ref() }.filter(|process| process.id == getpid()).ok_or(found)
-}
-
 fn with_table<T>(work: impl FnOnce(&mut Table) -> Result<T, c_int>) -> Result<T, c_int> {
-    let process = loop {
-        let other = match process() {
-            Ok(process) => break process,
-            Err(other) => other,
-        };
-        let fresh = Box::into_raw(Box::new(Process { id: getpid(), table: Mutex::default() }));
-        // A thread that loses this race leaks one empty table.
-        let _ = PROCESS.compare_exchange(other, fresh, Ordering::AcqRel, Ordering::Acquire);
-    };
     INSIDE.set(true);
-    let result =
-        keeping_errno(|| catch_unwind(AssertUnwindSafe(|| work(&mut lock(&process.table)))));
+    let result = keeping_errno(|| catch_unwind(AssertUnwindSafe(|| work(&mut lock(TABLE.get())))));
     INSIDE.set(false);
     result.unwrap_or(Err(libc::EIO))
 }
@@ -87,6 +65,7 @@ pub fn open(flags: c_int) -> Result<RawFd, c_int> {
         }
         descriptors::mark(descriptor.as_raw_fd()).ok_or(libc::EMFILE)?;
         let fd = descriptor.into_raw_fd();
+        OPENER.store(std::process::id(), Ordering::Relaxed);
         table.close(fd);
         table.channels.insert(fd, channel);
         Ok(fd)
@@ -118,8 +97,9 @@ pub unsafe fn write(fd: RawFd, bytes: &[u8]) -> Option<Result<usize, c_int>> {
 
 fn get_event(fd: RawFd, command: Command) -> Result<(), c_int> {
     let response = command.event_response()?;
-    let mixed = with_table(|table| Ok(table.channel(fd)?.kernel.is_some()))?;
     let saved = errno();
+    look_out(fd)?;
+    let mixed = with_table(|table| Ok(table.channel(fd)?.kernel.is_some()))?;
     loop {
         wait::wait(fd, mixed)?;
         if with_table(|table| Ok(table.next_event(fd)?.map(|event| response.give(event.bytes()))))?
@@ -131,10 +111,20 @@ fn get_event(fd: RawFd, command: Command) -> Result<(), c_int> {
     }
 }
 
+/// Polls briefly for an event that the caller would block for.
+fn look_out(fd: RawFd) -> Result<(), c_int> {
+    let (channel, device) = with_table(|table| Ok((table.channel(fd)?, table.device.clone())))?;
+    if let Some(device) = device.filter(|_| !channel.has_event() && wait::blocks(fd)) {
+        catch_unwind(AssertUnwindSafe(|| device.look_out(|| channel.has_event())))
+            .map_err(|_| libc::EIO)?;
+    }
+    Ok(())
+}
+
 /// Ends the channel of a marked descriptor that is about to be closed.
 pub fn close(fd: RawFd) {
     // A child of vfork shares the marks and the table with its parent, and must change neither.
-    if !INSIDE.get() && process().is_ok() {
+    if !INSIDE.get() && OPENER.load(Ordering::Relaxed) == std::process::id() {
         let _ = with_table(|table| {
             // This can take a while, and other threads' commands must not reach the eventfd meanwhile.
             table.close(fd);

@@ -29,7 +29,7 @@ pub struct Table {
     ids: BTreeMap<u32, Entry>,
     groups: BTreeMap<u32, Group>,
     /// Kept from the first id on, as librdmacm keeps its contexts.
-    device: Option<Arc<Device>>,
+    pub device: Option<Arc<Device>>,
     roce: Roce,
 }
 

@@ -13,6 +13,13 @@ unsafe extern "C-unwind" {
     fn poll(fds: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
 }
 
+/// Whether a read of the descriptor would wait.
+pub fn blocks(fd: RawFd) -> bool {
+    // SAFETY: this command takes no argument.
+    let flags = unsafe { libc::fcntl(fd, libc::F_GETFL) };
+    flags & libc::O_NONBLOCK == 0
+}
+
 /// Returns when the channel `fd` may have an event. `mixed` says that it is the kernel's channel too.
 pub fn wait(fd: RawFd, mixed: bool) -> Result<(), c_int> {
     if !mixed {
@@ -21,8 +28,7 @@ pub fn wait(fd: RawFd, mixed: bool) -> Result<(), c_int> {
         let got = unsafe { read(fd, (&raw mut count).cast(), size_of::<u64>()) };
         return if got < 0 { Err(errno()) } else { Ok(()) };
     }
-    // SAFETY: this command takes no argument.
-    let blocks = unsafe { libc::fcntl(fd, libc::F_GETFL) } & libc::O_NONBLOCK == 0;
+    let blocks = blocks(fd);
     loop {
         let mut wanted = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
         // SAFETY: there is one entry.

@@ -13,7 +13,7 @@ use cordage_fabric::explain::names::{STATUSES, counted, list};
 use super::arguments::{chain, pieces};
 use super::requests::{Region, Request, Requests, builds};
 use super::{Arg, Call, show, tell};
-use crate::per_process::PerProcess;
+use cordage_ring::fork::PerProcess;
 
 /// How many objects or requests a sentence names.
 const MAX_NAMED: usize = 4;
