@@ -10,6 +10,7 @@ use std::time::Duration;
 use cordage_cm::{Config, ConnectionId, Event, ListenerId};
 use cordage_transport::Lock;
 
+use super::farewell::Farewells;
 use super::ports::{self, Target};
 use super::terms;
 use crate::endpoint::Endpoint;
@@ -45,6 +46,7 @@ pub(super) struct State {
     pub machine: Machine,
     pub listeners: BTreeMap<ListenerId, Sink>,
     pub connections: BTreeMap<ConnectionId, Sink>,
+    pub farewells: Farewells,
     /// The requests that have no peer yet: where each is going, and when its grace ends.
     seeking: BTreeMap<ConnectionId, (Target, Duration)>,
 }
@@ -77,7 +79,8 @@ impl State {
     }
 
     fn deadline(&self, now: Duration) -> Option<Duration> {
-        let next_look = (!self.seeking.is_empty()).then_some(now + LOOK_EVERY);
+        let looks = !self.seeking.is_empty() || self.farewells.is_holding();
+        let next_look = looks.then_some(now + LOOK_EVERY);
         self.machine.deadline().into_iter().chain(next_look).min()
     }
 }
@@ -98,6 +101,7 @@ impl Driver {
             machine,
             listeners: BTreeMap::new(),
             connections: BTreeMap::new(),
+            farewells: Farewells::default(),
             seeking: BTreeMap::new(),
         };
         Self { state: Lock::new(state), serial: seed.into() }
@@ -123,13 +127,20 @@ impl Driver {
                 state.machine.peer_died(now, &Some(peer));
             }
         }
-        while let Some((connection, event)) = state.machine.poll_event() {
+        let State { machine, listeners, connections, farewells, .. } = &mut *state;
+        let report = |connection, event| {
             let sink = match &event {
-                Event::Requested { listener, .. } => state.listeners.get(listener),
-                _ => state.connections.get(&connection),
+                Event::Requested { listener, .. } => listeners.get(listener),
+                _ => connections.get(&connection),
             };
             if let Some(sink) = sink {
                 sink(connection, event);
+            }
+        };
+        farewells.release((endpoint, now), report);
+        while let Some((connection, event)) = machine.poll_event() {
+            if let Some(event) = farewells.admit((endpoint, now), connection, event) {
+                report(connection, event);
             }
         }
         if let Some(deadline) = state.deadline(now) {

@@ -264,6 +264,7 @@ impl Id {
                 connection => connection?,
             };
             state.connections.insert(connection, self.sink.clone());
+            state.farewells.note(connection, offer.qpn);
             if peer.is_none() {
                 state.seek(now, connection, target);
             }
@@ -278,7 +279,11 @@ impl Id {
         if offer.qkey == 0 {
             offer.qkey = terms::QKEY;
         }
-        self.on_connection(|machine, now, connection| machine.accept(now, connection, &offer))
+        let connection = self.connection()?;
+        self.drive(|state, now| {
+            state.farewells.note(connection, offer.qpn);
+            Ok(state.machine.accept(now, connection, &offer)?)
+        })
     }
 
     /// Confirms the listener's reply, once the queue pair is ready.
@@ -434,13 +439,18 @@ impl Id {
         Driver::of(endpoint).with(endpoint, act)
     }
 
+    fn connection(&self) -> Result<ConnectionId, Error> {
+        match self.phase {
+            Phase::Connection(connection) => Ok(connection),
+            _ => Err(Error::invalid("the id has no connection")),
+        }
+    }
+
     fn on_connection(
         &self,
         act: impl FnOnce(&mut Machine, Duration, ConnectionId) -> Result<(), cordage_cm::Error>,
     ) -> Result<(), Error> {
-        let Phase::Connection(connection) = self.phase else {
-            return Err(Error::invalid("the id has no connection"));
-        };
+        let connection = self.connection()?;
         self.drive(|state, now| Ok(act(&mut state.machine, now, connection)?))
     }
 }
@@ -457,6 +467,7 @@ impl Drop for Id {
                 }
                 Phase::Connection(connection) => {
                     state.connections.remove(&connection);
+                    state.farewells.forget(connection);
                     state.machine.release(now, connection);
                 }
                 _ => {}

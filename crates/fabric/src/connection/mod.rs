@@ -28,6 +28,7 @@ mod addresses;
 mod blocking;
 mod driver;
 mod error;
+mod farewell;
 mod id;
 mod ports;
 mod terms;

@@ -201,6 +201,11 @@ impl Completions {
         entries.vacant.push(place);
     }
 
+    pub(crate) fn has_success_of(&self, qp: u32) -> bool {
+        let queue = &self.entries.lock().queue;
+        (0..queue.len()).any(|at| (queue[at].0.qp, queue[at].0.status) == (qp, Status::Success))
+    }
+
     /// Discards a queue pair's completions, whose identifiers may be about to dangle.
     pub(crate) fn purge(&self, qp: u32) {
         let mut entries = self.entries.lock();

@@ -125,6 +125,13 @@ impl Pair {
         self.destroyed.load(Ordering::Relaxed)
     }
 
+    /// Whether it is still running, and has a success that the program has yet to poll.
+    pub(crate) fn has_unpolled_success(&self) -> bool {
+        let mut queues = [&self.queues.sends, &self.queues.receives].into_iter().flatten();
+        self.record().connection().is_some_and(|it| it.state != State::Error)
+            && queues.any(|queue| queue.has_success_of(self.number()))
+    }
+
     pub(crate) fn is_stand_in(&self, endpoint: &Endpoint) -> bool {
         !Arc::ptr_eq(&self.inbox, &endpoint.inbox)
     }

@@ -1,6 +1,7 @@
 //! Connecting by address and port.
 
 use std::thread;
+use std::time::{Duration, Instant};
 
 use cordage_fabric::connection::{Connection, Error, Listener, Reason, Space};
 use cordage_fabric::*;
@@ -34,6 +35,28 @@ fn a_connection_carries_reads_until_its_peer_drops_it() {
     drop(connection);
     serving.join().unwrap().unwrap();
     assert_eq!(Fabric::open(&net.options()).unwrap().listeners(), []);
+}
+
+#[test]
+fn a_disconnect_waits_a_while_for_the_completions_before_it_to_be_polled() {
+    let net = Net::new();
+    let (client, server) = (net.node(), net.node());
+    let (near, far) = (client.pair(Service::Rc), server.pair(Service::Rc));
+    let listener = Listener::bind(&server.device, "127.0.0.1:7000".parse().unwrap()).unwrap();
+    let (ours, theirs) = thread::scope(|scope| {
+        let far = &far;
+        let accepting = scope.spawn(move || listener.request()?.accept(far, b""));
+        let ours =
+            Connection::connect(&client.device, &near, "127.0.0.1:7000".parse().unwrap(), b"");
+        (ours.unwrap(), accepting.join().unwrap().unwrap())
+    });
+    far.post_receive(7, &[]).unwrap();
+    assert_eq!(client.run(&near, Operation::Send, 0), Status::Success);
+    let start = Instant::now();
+    drop(ours);
+    theirs.wait_for_end().unwrap();
+    assert!(start.elapsed() >= Duration::from_millis(50));
+    assert_eq!(server.next().id, 7);
 }
 
 #[test]
