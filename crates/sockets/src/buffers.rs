@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
 
 use cordage_ring::{Bytes, Space};
 use cordage_stream::{Sink, Source};
@@ -15,6 +17,31 @@ use crate::hidden::raw;
 const MOST: usize = 0x7fff_f000;
 /// No buffer is below this address.
 const FIRST_PAGE: usize = 4096;
+
+/// Whether `memcpy` would be slow. For long copies it uses the processor's string instruction, which
+/// on some runs at a seventh of its speed if the target is just ahead of the source within their pages.
+/// A doorbell byte puts a ring exactly there.
+#[inline]
+fn is_awkward(from: *const u8, to: *mut u8, len: usize) -> bool {
+    len >= 2048 && (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
+}
+
+/// Copies a line at a time.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+unsafe fn copy_by_lines(from: *const u8, to: *mut u8, len: usize) {
+    let whole = len - len % 64;
+    // SAFETY: the caller's promise, and every piece is within `len`.
+    unsafe {
+        for at in (0..whole).step_by(64) {
+            ptr::copy_nonoverlapping(from.add(at), to.add(at), 64);
+            // Or the compiler would make one `memcpy` of the loop.
+            compiler_fence(SeqCst);
+        }
+        ptr::copy_nonoverlapping(from.add(whole), to.add(whole), len - whole);
+    }
+}
 
 /// A list of buffers, and a place in it.
 pub struct Buffers<'a> {
@@ -109,6 +136,12 @@ impl Source for Buffers<'_> {
     fn give(&mut self, space: Space<'_>) {
         let (all, mut rest) = (space.len(), Some(space));
         self.walk(all, |from, len| {
+            let awkward = |it: &mut Space| !it.is_streaming() && is_awkward(from, it.as_ptr(), len);
+            if let Some((front, back)) = rest.take_if(awkward).map(|space| space.split(len)) {
+                // SAFETY: the run is the program's, and the space is no longer.
+                unsafe { copy_by_lines(from, front.as_ptr(), front.len()) };
+                return rest = Some(back);
+            }
             // SAFETY: the run is the program's, which lends it for the call.
             let run = unsafe { std::slice::from_raw_parts(from, len) };
             // Stores that bypass the cache must be aligned.
@@ -138,7 +171,12 @@ impl Sink for Buffers<'_> {
         let mut from = bytes.as_ptr();
         self.walk(bytes.len(), |to, len| {
             // SAFETY: the run is the program's, and the runs together are as long as the bytes.
-            unsafe { ptr::copy_nonoverlapping(from, to, len) };
+            unsafe {
+                match is_awkward(from, to, len) {
+                    true => copy_by_lines(from, to, len),
+                    false => ptr::copy_nonoverlapping(from, to, len),
+                }
+            }
             from = from.wrapping_add(len);
         });
     }
