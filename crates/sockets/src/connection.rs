@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::time::Duration;
 
 use cordage_stream::{Channel, Ends, Home, Mirror, Reading, Reason, addresses, now};
@@ -49,8 +49,10 @@ pub struct Connection {
     pub watched: AtomicBool,
     /// This process has written since the courier last looked.
     pub written: AtomicBool,
-    /// It is, or was, in an epoll set that reports only changes.
-    pub edge_triggered: AtomicBool,
+    /// The kernel has reported it by an edge, which is not repeated for what a read leaves in the socket.
+    pub stirred: AtomicBool,
+    /// Counts the reads that ran dry while recalled bytes were on their way.
+    pub dry_reads: AtomicU32,
     /// The last read blocked, and the ring answered it.
     pub brisk: AtomicBool,
 }
@@ -90,7 +92,8 @@ pub fn find(fd: c_int, due: bool, reason: Option<Reason>) -> Found {
         fd: fd.into(),
         watched: false.into(),
         written: false.into(),
-        edge_triggered: false.into(),
+        stirred: false.into(),
+        dry_reads: 0.into(),
         brisk: false.into(),
     });
     if let Some(link) = &connection.link {

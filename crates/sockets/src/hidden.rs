@@ -66,13 +66,19 @@ hidden! {
         mask: *const sigset_t) -> c_int;
     fn epoll_pwait2(fd: c_int, events: *mut epoll_event, room: c_int, time: *const timespec,
         mask: *const sigset_t) -> c_int;
+    fn pthread_testcancel() -> ();
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long;
 }
 
 /// Looks those up, so that no signal handler has to.
 pub fn prepare() {
     let finders = [recv::address, sendmsg::address, ppoll::address, pselect::address];
-    let more = [epoll_pwait::address, epoll_pwait2::address, syscall::address];
+    let more = [
+        epoll_pwait::address,
+        epoll_pwait2::address,
+        pthread_testcancel::address,
+        syscall::address,
+    ];
     finders.into_iter().chain(more).for_each(|find| _ = find());
 }
 

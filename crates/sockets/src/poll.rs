@@ -62,7 +62,7 @@ impl<L: List> Poll<L> {
 
     fn note(&mut self) {
         for entry in &mut self.entries {
-            entry.readable |= entry.connection.channel.is_readable();
+            entry.readable |= entry.connection.channel.watch();
         }
     }
 }

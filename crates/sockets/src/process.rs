@@ -108,6 +108,7 @@ fn when_active(work: impl FnOnce()) {
 pub fn retire(reason: Reason) {
     when_active(|| {
         OBSTACLE.store(reason.number(), SeqCst);
+        epoll::share_all();
         table::connections().for_each(|(fd, connection)| connection.retire(fd, reason));
     });
 }
@@ -125,6 +126,7 @@ pub fn before_seccomp() {
 pub fn before_exec(replaces: bool) {
     when_active(|| {
         let ends = replaces && !is_borrowed();
+        epoll::share_all();
         for (fd, connection) in table::connections() {
             let socket = connection.socket(fd, 0);
             match rustix::io::fcntl_getfd(socket.fd()).ok().filter(|_| socket.is_same()) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use cordage_ring::Bytes;
 use cordage_stream::{Note, Reason, Reclaimed, Sending, Wire};
 use libc::{IPPROTO_TCP, SOL_SOCKET, iovec};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{self, Timeout};
@@ -172,6 +173,15 @@ impl Socket<'_> {
         let is_on = |&(level, name, off): &_| self.number(level, name).is_some_and(|it| it != off);
         let signals = rustix::fs::fcntl_getfl(self.fd()).is_ok_and(|it| it.contains(OFlags::ASYNC));
         (signals || KERNEL_OPTIONS.iter().any(is_on)).then_some(Reason::Option)
+    }
+
+    /// Which of these events it has now, or an error or a hang-up. `poll` and epoll number them alike.
+    pub fn poll(&self, events: u32) -> u32 {
+        let events = PollFlags::from_bits_retain(events as u16);
+        let mut entry = [PollFd::from_borrowed_fd(self.fd(), events)];
+        // Even a poll that does not wait is ended by a signal, if it has nothing to report.
+        let _ = rustix::event::poll(&mut entry, Some(&Timespec::default()));
+        entry[0].revents().difference(PollFlags::NVAL).bits().into()
     }
 
     pub fn timeout(&self, which: Timeout) -> Option<Duration> {

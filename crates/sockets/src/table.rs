@@ -89,6 +89,11 @@ pub fn is_connection(fd: c_int) -> bool {
     word(fd) & CONNECTION != 0
 }
 
+#[inline]
+pub fn is_set(fd: c_int) -> bool {
+    word(fd) & EPOLL != 0
+}
+
 /// Whether a wait on this descriptor concerns this library.
 #[inline]
 pub fn is_known(fd: c_int) -> bool {
@@ -107,7 +112,7 @@ pub fn connection(fd: c_int) -> Option<Arc<Connection>> {
 /// Call it [inside].
 #[inline]
 pub fn set(fd: c_int) -> Option<Arc<Set>> {
-    match (word(fd) & EPOLL != 0).then(|| object(fd))?? {
+    match is_set(fd).then(|| object(fd))?? {
         Object::Epoll(set) => Some(set),
         Object::Connection(_) => None,
     }
@@ -194,6 +199,9 @@ pub fn close(fd: c_int) {
         }
         if word(fd) & WATCHED != 0 {
             epoll::forget(fd);
+        }
+        if is_set(fd) {
+            epoll::settle(fd);
         }
         if let Some(Object::Connection(connection)) =
             is_known(fd).then(|| replace(fd, None)).flatten()

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use cordage_stream::cursors::Cursors;
@@ -174,7 +174,7 @@ impl Spinner for Read<'_> {
 
     #[inline]
     fn glance(&mut self) -> Result<usize> {
-        if self.connection.channel.is_readable() { self.attempt() } else { Ok(0) }
+        if self.connection.channel.watch() { self.attempt() } else { Ok(0) }
     }
 
     fn look(&mut self, _: Sleep) -> Result<usize> {
@@ -214,8 +214,8 @@ unsafe fn receive_on(fd: c_int, parts: *const iovec, count: usize, flags: c_int)
         return None;
     };
     let (errno, all) = (SavedErrno::new(), flags & libc::MSG_WAITALL != 0);
-    let thorough = all || connection.edge_triggered.load(Relaxed);
-    let how = Reading { peek: flags & MSG_PEEK != 0, thorough };
+    let stirred = connection.stirred.load(SeqCst) && connection.stirred.swap(false, SeqCst);
+    let how = Reading { peek: flags & MSG_PEEK != 0, thorough: all || stirred };
     let mut read = Read { fd, connection: &connection, buffers, how };
     let (mut socket, mut deadline) = (connection.socket(fd, flags), None);
     let channel = &connection.channel;
@@ -223,7 +223,7 @@ unsafe fn receive_on(fd: c_int, parts: *const iovec, count: usize, flags: c_int)
     let mut signals = (channel.is_distant() && !channel.is_readable()).then(HeldSignals::new);
     // Asking the kernel whether to block would take longer than the answer does.
     let brisk = flags & MSG_DONTWAIT == 0 && connection.brisk.load(Relaxed);
-    if brisk && !wait::expect(|| channel.is_readable()) {
+    if brisk && !wait::expect(|| channel.watch()) {
         connection.brisk.store(false, Relaxed);
     }
     let result = loop {
@@ -243,6 +243,13 @@ unsafe fn receive_on(fd: c_int, parts: *const iovec, count: usize, flags: c_int)
         errno.restore();
         table::close(fd);
         return None;
+    }
+    let ran_dry = !how.peek && read.buffers.room() != 0;
+    if stirred && !ran_dry {
+        connection.stirred.store(true, SeqCst);
+    }
+    if ran_dry && channel.is_owed() {
+        connection.dry_reads.fetch_add(1, SeqCst);
     }
     if channel.incoming().has_sleepers() && !how.peek {
         // Somebody else is asleep on the socket, and cannot see what this read has left.

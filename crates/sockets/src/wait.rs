@@ -136,7 +136,7 @@ pub fn wait(waiter: &mut impl Waiter, asked: Sleep) -> Result<usize> {
         return Ok(found);
     }
     if asked.time == Some(Duration::ZERO) {
-        return if asked.mask.is_null() { Ok(0) } else { waiter.look(asked) };
+        return if asked.mask.is_null() { Ok(0) } else { sleep(waiter, asked) };
     }
     let deadline = deadline(asked);
     let found = spin(waiter, asked.time, &mut signals)?;

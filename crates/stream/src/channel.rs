@@ -88,6 +88,12 @@ impl Channel {
         self.outbound().terms.invited.load(Acquire) != 0 && self.is_usable()
     }
 
+    /// Whether the socket had room at the last write, which went by the ring and so took none of it.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.may_send() && self.outbound().writer.room.load(Relaxed) != 0
+    }
+
     /// Whether bytes are in the ring for this end, or could be put there.
     #[inline]
     pub fn may_receive(&self) -> bool {
@@ -100,10 +106,20 @@ impl Channel {
         self.incoming().pending() != 0
     }
 
+    /// As [`Channel::is_readable`], for a waiter. The bytes are fetched beside the news of them, and
+    /// not after it.
+    #[inline]
+    pub fn watch(&self) -> bool {
+        let cursors = self.incoming();
+        let pending = cursors.pending();
+        self.layout.prefetch::<false>(!self.end & 1, cursors.size(), cursors.tail(), pending);
+        pending != 0
+    }
+
     /// `None` unless the ring has bytes to read.
     #[inline]
     pub fn mark(&self) -> Option<Mark> {
-        self.is_readable().then(|| self.last_mark()).filter(|_| self.is_readable())
+        self.watch().then(|| self.last_mark()).filter(|_| self.is_readable())
     }
 
     /// The mark of the bytes that were last in the ring.

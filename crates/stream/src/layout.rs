@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use cordage_ring::{Bytes, Shared, SharedLock, Space};
+use cordage_ring::{Bytes, Shared, SharedLock, Space, prefetch};
 
 use crate::cursors::{Cursors, Unread};
 
@@ -50,6 +50,8 @@ pub(crate) struct Writer {
     pub(crate) room: AtomicU64,
     /// The threads that are writing to the socket itself.
     pub(crate) detours: AtomicU32,
+    /// A position that the tail has reached. Looking at the tail itself takes its line from the reader.
+    pub(crate) tail_seen: AtomicU64,
 }
 
 /// What the reading side's processes share.
@@ -113,6 +115,8 @@ pub(crate) struct Totals {
     pub(crate) retired: [AtomicU64; 32],
     /// Changes when a reader wants bytes recalled. Writers' threads sleep on it.
     pub(crate) summons: AtomicU32,
+    /// How many names the last sweep left.
+    pub(crate) kept: AtomicU32,
 }
 
 #[allow(unsafe_code)]
@@ -129,6 +133,16 @@ impl Layout {
         match size {
             ..=SMALL => &self.front.lanes[end].small,
             _ => &self.large[end][..size.min(LARGE).next_power_of_two() as usize / 8],
+        }
+    }
+
+    /// Starts to fetch the first lines of `len` bytes from a position on, and one line at least.
+    #[inline]
+    pub(crate) fn prefetch<const WRITE: bool>(&self, end: usize, size: u64, from: u64, len: u64) {
+        let ring = self.ring(end, size);
+        let (first, last) = (from / 64, from.wrapping_add(len.clamp(1, SMALL) - 1) / 64);
+        for line in first..last + 1 {
+            prefetch::<WRITE>(&ring[(8 * line as usize) & (ring.len() - 1)]);
         }
     }
 

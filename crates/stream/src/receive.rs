@@ -78,6 +78,12 @@ impl Channel {
         Ok(got)
     }
 
+    /// Whether bytes that the writer is known to have sent by TCP are still to be read.
+    #[inline]
+    pub fn is_owed(&self) -> bool {
+        self.incoming().taken() < self.incoming().anchor()
+    }
+
     /// Keeps an error of the socket's for the read that reaches it.
     pub fn defer(&self, error: Errno) {
         if error != Errno::AGAIN && error != Errno::FAULT {
@@ -103,7 +109,10 @@ impl Channel {
                     Some(ahead) => ahead,
                     None => continue,
                 },
-                None if sink.room() < room && (asked || !how.thorough) && !self.is_readable() => {
+                None if sink.room() < room
+                    && !self.is_readable()
+                    && (asked || !(how.thorough || self.is_owed())) =>
+                {
                     break;
                 }
                 None => match self.in_socket(wire, sink.room())? {

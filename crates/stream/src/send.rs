@@ -111,6 +111,7 @@ impl Channel {
 
     fn detour(&self) -> Detour<'_> {
         self.outbound().writer.detours.fetch_add(1, SeqCst);
+        self.forget_room();
         Detour(self)
     }
 
@@ -123,9 +124,20 @@ impl Channel {
     #[inline]
     fn fill(&self, wire: &mut impl Wire, source: &mut impl Source) -> Result<(), Stop> {
         let (lane, cursors) = (self.outbound(), self.outgoing());
-        if !self.may_send() || lane.writer.detours.load(SeqCst) != 0 || cursors.is_recalling() {
+        if !self.may_send() || lane.writer.detours.load(SeqCst) != 0 {
             return Err(Stop::Declined);
         }
+        if self.is_open_for(wire, source.left() as u64) {
+            let missed = self.put(source, source.left());
+            if missed || lane.terms.invited.load(SeqCst) == 0 {
+                self.recall_locked(wire);
+            }
+            return Ok(());
+        }
+        if cursors.is_recalling() {
+            return Err(Stop::Declined);
+        }
+        lane.writer.tail_seen.store(cursors.tail(), Relaxed);
         let rest = source.left().saturating_sub(TURN);
         let mut capacity = self.open(wire, source, if self.distant { DISTANT } else { 0 })?;
         while source.left() > rest {
@@ -157,6 +169,27 @@ impl Channel {
             }
         }
         Ok(())
+    }
+
+    /// Whether a small write can go in as the ring is, which is told without a look at the reader's line.
+    #[inline]
+    fn is_open_for(&self, wire: &mut impl Wire, len: u64) -> bool {
+        let cursors = self.outgoing();
+        let head = cursors.head();
+        let held = head.wrapping_sub(self.outbound().writer.tail_seen.load(Relaxed));
+        let fits = len <= WHOLE as u64 && held.saturating_add(2 * len) <= self.capacity();
+        if !fits || self.distant || cursors.has_sleepers() {
+            return false;
+        }
+        // The lines come while the kernel answers.
+        self.layout.prefetch::<true>(self.end, cursors.size(), head, len);
+        wire.sending().is_some_and(|it| it.established && it.written == cursors.anchor())
+    }
+
+    /// How much the ring may hold.
+    #[inline]
+    fn capacity(&self) -> u64 {
+        self.outgoing().size().clamp(SMALL, LARGE).min(self.outbound().writer.room.load(Relaxed))
     }
 
     /// Copies `len` bytes in. True if a sleeper may never see them.
@@ -191,7 +224,6 @@ impl Channel {
         least: u64,
     ) -> Result<u64, Stop> {
         let (lane, cursors) = (self.outbound(), self.outgoing());
-        let capacity = || cursors.size().clamp(SMALL, LARGE).min(lane.writer.room.load(Relaxed));
         let empty = cursors.pending() == 0;
         let asleep = empty && cursors.has_sleepers();
         if asleep {
@@ -221,9 +253,10 @@ impl Channel {
             return Err(Stop::Declined);
         }
         if asleep && cursors.has_sleepers() {
-            self.ring_bell(wire, source, capacity())?;
+            self.ring_bell(wire, source, self.capacity())?;
         }
-        Ok(capacity())
+        // Another thread may have had the room forgotten meanwhile.
+        Some(self.capacity()).filter(|capacity| *capacity != 0).ok_or(Stop::Declined)
     }
 
     /// Lets the socket's backlog drain, and then puts the empty ring after all that it has sent.
@@ -340,13 +373,13 @@ impl Channel {
             Reclaimed::Later => return false,
             Reclaimed::Lost => wire.abort(),
         }
+        // What is queued takes some of the room, so that is measured again.
+        self.forget_room();
         let unread = cursors.begin_recall();
         let pieces = self.layout.bytes(self.end, unread, unread.len.min(LARGE) as usize);
         let sent = if unread.len == 0 { 0 } else { wire.send(pieces) as u64 };
         cursors.end_recall(unread, sent);
         wire.release(sent);
-        // What has just been queued took some of the room, so it is measured again.
-        self.forget_room();
         sent == unread.len || wire.sending().is_none()
     }
 }

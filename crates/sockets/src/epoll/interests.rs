@@ -7,17 +7,16 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
 
 use cordage_stream::{Mark, Reason};
 use libc::epoll_event;
-use rustix::event::{PollFd, PollFlags, Timespec};
 
+use super::deferral::{Deferred, tell};
 use crate::connection::Connection;
-use crate::hidden;
 
-const READABLE: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
-const WRITABLE: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
+pub const READABLE: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
+pub const WRITABLE: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
 const EDGE: u32 = libc::EPOLLET as u32;
 const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
 
@@ -58,16 +57,20 @@ impl Events {
     }
 }
 
-struct Interest {
-    events: u32,
-    data: u64,
-    link: Option<Link>,
+pub struct Interest {
+    pub(super) events: u32,
+    pub(super) data: u64,
+    pub(super) link: Option<Link>,
 }
 
 /// The channel of a descriptor whose readability is of interest.
-struct Link {
-    connection: Arc<Connection>,
-    hot: bool,
+pub struct Link {
+    pub(super) connection: Arc<Connection>,
+    pub(super) hot: bool,
+    /// Only a hot link has one, and only while nobody sleeps on the set.
+    pub(super) deferred: Option<Deferred>,
+    /// How far the outgoing ring had got when it last vouched for writability.
+    pub(super) vouched: u64,
     parked: bool,
     /// For one-shot interests: false once it has been reported, or if that is not known.
     armed: bool,
@@ -75,9 +78,13 @@ struct Link {
     shot: bool,
     /// How far the ring had got at the last report.
     reported: Option<Mark>,
+    /// The connection's count of dry reads then.
+    dry_reads: u32,
     /// The clock when it last had something, and the number of the merge that last reported it.
     active: u64,
     merged: u64,
+    /// What was due just before the kernel was asked, and for which merge.
+    noted: Option<(u64, Mark)>,
 }
 
 impl Link {
@@ -94,12 +101,26 @@ impl Link {
     #[inline]
     fn due(&self, events: u32) -> Option<Mark> {
         let is_new = |mark: &Mark| self.reported.is_none_or(|it| it.stream != mark.stream);
-        self.connection.channel.mark().filter(|it| self.armed && (events & EDGE == 0 || is_new(it)))
+        let mark =
+            (self.armed && events & READABLE != 0).then(|| self.connection.channel.mark())?;
+        mark.filter(|it| events & EDGE == 0 || is_new(it))
     }
 
-    /// Whether the kernel's edge is only a recall, of bytes that have been reported already.
+    /// What was due before this merge. If the ring is empty now, that has been recalled to the socket,
+    /// perhaps just after the kernel looked.
+    fn was_due(&self, merge: u64) -> Option<Mark> {
+        self.noted.filter(|noted| noted.0 == merge).map(|noted| noted.1)
+    }
+
+    fn report(&mut self, mark: Option<Mark>) {
+        (self.reported, self.dry_reads) = (mark, self.connection.dry_reads.load(SeqCst));
+    }
+
+    /// Whether the kernel's edge is only a recall, of bytes that have been reported already. A program
+    /// that has looked for them in vain since must be told again.
     fn is_echo(&mut self, fd: c_int) -> bool {
-        let Some(reported) = self.reported else { return false };
+        let is_waiting = self.dry_reads != self.connection.dry_reads.load(SeqCst);
+        let Some(reported) = self.reported.filter(|_| !is_waiting) else { return false };
         let mark = self.connection.channel.last_mark();
         // The recall of one report's bytes may come in several pieces.
         mark.stream == reported.stream
@@ -116,12 +137,17 @@ impl Drop for Link {
 
 #[derive(Default)]
 pub struct Interests {
-    by_fd: Vec<Option<Interest>>,
+    pub(super) by_fd: Vec<Option<Interest>>,
     /// The descriptors that have links, by the program's word for them.
-    by_data: BTreeMap<u64, c_int>,
+    pub(super) by_data: BTreeMap<u64, c_int>,
+    /// How many descriptors, with links or without, have each word.
+    pub(super) uses: BTreeMap<u64, u32>,
     /// Every descriptor whose link is hot.
-    hot: Vec<c_int>,
-    sleepers: u32,
+    pub(super) hot: Vec<c_int>,
+    pub(super) sleepers: u32,
+    /// The set's descriptor, while changes may be deferred.
+    pub(super) owed_to: Option<c_int>,
+    pub(super) shared: bool,
     exposed: bool,
     /// The last merge had no room for all of the rings' events.
     starved: bool,
@@ -129,7 +155,7 @@ pub struct Interests {
     merges: u64,
 }
 
-fn linked(by_fd: &mut [Option<Interest>], fd: c_int) -> Option<(u32, u64, &mut Link)> {
+pub fn linked(by_fd: &mut [Option<Interest>], fd: c_int) -> Option<(u32, u64, &mut Link)> {
     let interest = by_fd.get_mut(fd as usize)?.as_mut()?;
     Some((interest.events, interest.data, interest.link.as_mut()?))
 }
@@ -142,6 +168,7 @@ impl Interests {
         }
         self.by_fd[fd as usize] =
             Some(Interest { events: event.events, data: event.u64, link: None });
+        *self.uses.entry(event.u64).or_default() += 1;
         if let Some(connection) = connection {
             self.link(fd, connection, true);
         }
@@ -161,19 +188,24 @@ impl Interests {
             return connection.retire(fd, Reason::NestedEpoll);
         }
         if interest.events & (EDGE | ONE_SHOT) != 0 {
-            connection.edge_triggered.store(true, Relaxed);
+            // The kernel may have reported it before it had a channel.
+            connection.stirred.store(true, SeqCst);
         }
         self.by_data.insert(interest.data, fd);
         let armed = fresh || interest.events & ONE_SHOT == 0;
         let link = interest.link.insert(Link {
             connection,
             hot: armed,
+            deferred: None,
+            vouched: 0,
             parked: false,
             armed,
             shot: false,
             reported: None,
+            dry_reads: 0,
             active: self.clock,
             merged: 0,
+            noted: None,
         });
         self.hot.extend(armed.then_some(fd));
         if self.sleepers != 0 && link.connection.link.is_some() {
@@ -186,9 +218,20 @@ impl Interests {
         }
     }
 
+    /// Before a descriptor is closed.
+    pub fn forget(&mut self, fd: c_int) {
+        // The kernel keeps the entry while the socket has other descriptors.
+        self.settle(fd);
+        self.remove(fd);
+    }
+
     pub fn remove(&mut self, fd: c_int) {
         let interest = self.by_fd.get_mut(fd as usize).and_then(Option::take);
-        if let Some(Interest { data, link: Some(link), .. }) = interest {
+        let Some(Interest { data, link, .. }) = interest else { return };
+        if let Some(others @ 1..) = self.uses.remove(&data).map(|uses| uses - 1) {
+            self.uses.insert(data, others);
+        }
+        if let Some(link) = link {
             self.by_data.remove(&data);
             if let Some(index) = self.hot.iter().rposition(|hot| link.hot && *hot == fd) {
                 self.hot.swap_remove(index);
@@ -197,6 +240,7 @@ impl Interests {
     }
 
     pub fn expose(&mut self) {
+        self.share();
         if !std::mem::replace(&mut self.exposed, true) {
             for &fd in self.by_data.values() {
                 linked(&mut self.by_fd, fd)
@@ -245,6 +289,17 @@ impl Interests {
         self.hot_links().any(|(events, link)| link.due(events).is_some())
     }
 
+    /// As [`Interests::is_ready`], before the kernel is asked for the next merge.
+    pub fn note_ready(&mut self) -> bool {
+        let mut any = false;
+        for &fd in &self.hot {
+            let Some((events, _, link)) = linked(&mut self.by_fd, fd) else { continue };
+            link.noted = link.due(events).map(|mark| (self.merges + 1, mark));
+            any |= link.noted.is_some();
+        }
+        any
+    }
+
     /// Whether the rings should go before the kernel, this once.
     pub fn starved(&mut self) -> bool {
         std::mem::take(&mut self.starved)
@@ -252,6 +307,7 @@ impl Interests {
 
     /// Before a thread sleeps. False if it must not.
     pub fn park(&mut self) -> bool {
+        self.settle_all();
         self.sleepers += 1;
         self.clock += SLEEP_COST;
         let mut may_sleep = true;
@@ -297,19 +353,26 @@ impl Interests {
         while let Some(&fd) = self.hot.get(index) {
             index += 1;
             let Some((wanted, data, link)) = linked(&mut self.by_fd, fd) else { continue };
-            if link.merged != self.merges
-                && let Some(mark) = link.due(wanted)
-            {
+            let writable = link.deferred.is_some() && wanted & WRITABLE != 0 && link.is_writable();
+            let mark = link.due(wanted).or_else(|| link.was_due(self.merges));
+            if link.merged != self.merges && (writable || mark.is_some()) {
                 if events.len == events.room {
                     // Those that were left out come first next time.
                     self.starved = kept != 0;
                     return self.hot.rotate_left(index - 1);
                 }
-                (link.active, link.reported) = (self.clock, Some(mark));
-                events.put(
-                    events.len,
-                    epoll_event { events: fire(epoll, fd, wanted, data, link), u64: data },
-                );
+                let mut found = mark.map_or(0, |_| fire(epoll, fd, wanted, data, link));
+                if writable {
+                    link.vouched = link.connection.channel.outgoing().head();
+                    found |= wanted & WRITABLE;
+                }
+                link.active = self.clock;
+                link.report(mark);
+                events.put(events.len, epoll_event { events: found, u64: data });
+            } else if self.clock > link.active + COOL_AFTER && link.deferred.is_some() {
+                // It cools now, unless that takes it off the list.
+                self.settle(fd);
+                index -= 1;
             } else if self.clock > link.active + COOL_AFTER {
                 link.set_parked(true);
                 link.active = self.clock;
@@ -326,13 +389,17 @@ impl Interests {
     }
 
     /// `None` if the program must not see this event of the kernel's.
-    fn correct(&mut self, mut event: epoll_event) -> Option<epoll_event> {
+    fn correct(&mut self, event: epoll_event) -> Option<epoll_event> {
         let Some(&fd) = self.by_data.get(&{ event.u64 }) else { return Some(event) };
+        let mut event = self.restate(fd, event)?;
         let Some((wanted, _, link)) = linked(&mut self.by_fd, fd) else { return Some(event) };
+        if wanted & (EDGE | ONE_SHOT) != 0 {
+            link.connection.stirred.store(true, SeqCst);
+        }
         if link.shot || (wanted & EDGE != 0 && event.events & !READABLE == 0 && link.is_echo(fd)) {
             return None;
         }
-        link.reported = link.connection.channel.mark();
+        link.report(link.connection.channel.mark().or_else(|| link.was_due(self.merges)));
         if link.reported.is_some() {
             event.events |= wanted & READABLE;
         }
@@ -352,18 +419,12 @@ fn fire(epoll: c_int, fd: c_int, wanted: u32, data: u64, link: &mut Link) -> u32
     }
     if wanted & WRITABLE != 0 {
         // An edge shows all that is true of the descriptor, new or not.
-        let socket = link.connection.socket(fd, 0);
-        let mut entry = [PollFd::from_borrowed_fd(socket.fd(), PollFlags::OUT)];
-        let _ = rustix::event::poll(&mut entry, Some(&Timespec::default()));
-        events |= if entry[0].revents().contains(PollFlags::OUT) { wanted & WRITABLE } else { 0 };
+        events |= link.connection.socket(fd, 0).poll(wanted & WRITABLE) & WRITABLE;
     }
     if wanted & ONE_SHOT != 0 {
         (link.armed, link.shot) = (false, true);
-        let mut nothing = epoll_event { events: ONE_SHOT, u64: data };
-        let arguments =
-            [epoll as usize, libc::EPOLL_CTL_MOD as usize, fd as usize, &raw mut nothing as usize];
-        // SAFETY: the one pointer is to the event. If the call fails, `shot` hides what follows.
-        let _ = unsafe { hidden::raw(libc::SYS_epoll_ctl, arguments) };
+        // If the call fails, `shot` hides what follows.
+        let _ = tell(epoll, libc::EPOLL_CTL_MOD, fd, epoll_event { events: ONE_SHOT, u64: data });
     }
     events
 }

@@ -1,6 +1,7 @@
-//! epoll. The kernel's set stays exactly as the program made it, and events from rings are added to
-//! what it reports.
+//! epoll. The kernel's set is as the program made it, but for a few [deferred](deferral) changes, and
+//! events from rings are added to what it reports.
 
+mod deferral;
 mod interests;
 
 use std::ffi::c_int;
@@ -51,23 +52,81 @@ pub fn create(fd: c_int) -> c_int {
     fd
 }
 
-/// After an `epoll_ctl` that succeeded. There is no `event` for a deletion.
-pub fn control(epoll: c_int, fd: c_int, event: Option<epoll_event>) {
+/// `epoll_ctl`, which `next` makes as the program asked.
+///
+/// # Safety
+/// As for that call.
+#[inline]
+pub unsafe fn control(
+    (epoll, operation, fd): (c_int, c_int, c_int),
+    event: *const epoll_event,
+    next: impl Fn() -> c_int,
+) -> c_int {
     if !process::is_active() {
-        return;
+        return next();
     }
+    // SAFETY: the caller's promise.
+    let event = || unsafe { (operation != libc::EPOLL_CTL_DEL).then(|| event.as_ref().copied())? };
+    // The set stays locked through the call, so that no wait sees it half changed.
+    let in_step = || {
+        let set = table::set(epoll)?;
+        let mut interests = set.0.lock();
+        (table::is_connection(fd) || interests.is_owing()).then_some(())?;
+        if interests.defer(epoll, operation, fd, event()) {
+            return Some(Ok(0));
+        }
+        (!table::is_set(fd))
+            .then(|| checked(next() as isize).inspect(|_| record(&mut interests, fd, event())))
+    };
+    if let Some(result) = inside(in_step).flatten() {
+        return SavedErrno::new().finish(result) as c_int;
+    }
+    let result = next();
+    if result == 0 {
+        after_control(epoll, fd, event());
+    }
+    result
+}
+
+/// There is no `event` for a deletion.
+fn record(interests: &mut Interests, fd: c_int, event: Option<epoll_event>) {
+    table::watch(fd);
+    match event {
+        Some(event) => interests.insert(fd, event, table::connection(fd)),
+        None => interests.remove(fd),
+    }
+}
+
+fn after_control(epoll: c_int, fd: c_int, event: Option<epoll_event>) {
     inside(|| {
         // Others may be waiting on a set that was inherited or received.
         let inherited = || Some(Set::open(epoll)).inspect(|set| set.expose());
         let Some(set) = table::set(epoll).or_else(inherited) else { return };
         table::set(fd).inspect(|inner| inner.expose());
-        table::watch(fd);
-        let mut interests = set.0.lock();
-        match event {
-            Some(event) => interests.insert(fd, event, table::connection(fd)),
-            None => interests.remove(fd),
-        }
+        record(&mut set.0.lock(), fd, event);
     });
+}
+
+/// Before a descriptor that may be a set is used past this library.
+pub fn share(fd: c_int) {
+    if table::is_set(fd) && process::is_active() {
+        inside(|| table::set(fd).map(|set| set.0.lock().share()));
+    }
+}
+
+/// The same for every set.
+pub fn share_all() {
+    each_set(Interests::share);
+}
+
+/// Before a descriptor that may be a set, or be in one, is closed or replaced.
+pub fn settle(fd: c_int) {
+    if process::is_active() && !process::is_borrowed() {
+        match table::set(fd) {
+            Some(set) => set.0.lock().settle_all(),
+            None => each_set(|interests| interests.settle(fd)),
+        }
+    }
 }
 
 /// After a descriptor that is in a set has joined a channel.
@@ -77,7 +136,7 @@ pub fn adopt(fd: c_int, connection: &Arc<Connection>) {
 
 /// Before a descriptor that is in a set is closed.
 pub fn forget(fd: c_int) {
-    each_set(|interests| interests.remove(fd));
+    each_set(|interests| interests.forget(fd));
 }
 
 /// Before the process ends, so that other holders of its sockets are not taken to be asleep.
@@ -90,13 +149,15 @@ pub fn in_child() {
     each_set(|interests| interests.reset(false));
 }
 
-/// Keeps every set still for a fork.
+/// Keeps every set still for a fork, which shares it.
 pub fn lock_all() -> impl Sized {
     let list = SETS.lock();
     let sets: Vec<_> = list.iter().filter_map(Weak::upgrade).collect();
     // SAFETY: a tuple drops its fields in order, so each guard goes before the set that it borrows.
     let lock = |set: &Arc<Set>| unsafe { &*Arc::as_ptr(set) }.0.lock();
-    (sets.iter().map(lock).collect::<Vec<Guard<'static, _>>>(), sets, list)
+    let mut guards: Vec<Guard<'static, _>> = sets.iter().map(lock).collect();
+    guards.iter_mut().for_each(|interests| interests.share());
+    (guards, sets, list)
 }
 
 struct Wait {
@@ -130,6 +191,35 @@ impl Wait {
         events.len()
     }
 
+    /// A look that does not sleep. Changes may be deferred, so the set stays locked from the kernel's
+    /// answer until that has been corrected.
+    fn look_awake(&mut self) -> Result<usize> {
+        let (fd, start, room) = (self.fd, self.events, self.room);
+        // SAFETY: the array is the program's, and the call neither sleeps nor takes a mask.
+        let ask = || unsafe { hidden::raw(libc::SYS_epoll_pwait, [fd as _, start as _, room]) };
+        let look = || {
+            let mut interests = self.set.0.lock();
+            interests.settle_doubts();
+            let had_some = interests.note_ready();
+            let mut found = if interests.starved() && had_some { 0 } else { ask()? };
+            loop {
+                // SAFETY: the array is the program's, and the kernel has filled that many.
+                let mut events = unsafe { Events::new(start, found, room) };
+                let hid_some = found != 0 && interests.is_owing();
+                interests.merge(fd, &mut events);
+                if events.len() != 0 || !hid_some {
+                    return Ok((events.len(), interests.is_hopeful()));
+                }
+                // Events that the program no longer wants may have crowded out others.
+                interests.settle_all();
+                found = ask()?;
+            }
+        };
+        let (found, hopeful) = inside(look).unwrap_or(Ok((0, false)))?;
+        self.hopeful = hopeful;
+        Ok(found)
+    }
+
     fn ask(&self, sleep: Sleep) -> Result<usize> {
         let (fd, events, room) = (self.fd, self.events, self.room as c_int);
         if self.exact {
@@ -156,12 +246,15 @@ impl Spinner for Wait {
     }
 
     fn look(&mut self, sleep: Sleep) -> Result<usize> {
+        if !self.parked {
+            return self.look_awake();
+        }
         let (had_some, starved) =
             self.with(|interests| (interests.is_ready(), interests.starved()));
         let found = if starved && had_some { 0 } else { self.ask(sleep)? };
         match self.merge(found) {
             // A recall may have taken the bytes to the socket just after the kernel looked.
-            0 if had_some => self.ask(Sleep::NONE).map(|found| self.merge(found)),
+            0 if had_some => self.look_awake(),
             found => Ok(found),
         }
     }
@@ -203,8 +296,10 @@ pub unsafe fn wait(
     let room = usize::try_from(room).ok().filter(|room| *room != 0 && !events.is_null())?;
     let set = inside(|| table::set(fd).filter(|_| process::is_active()))??;
     let mut waiter = Wait { fd, set, events, room, exact, hopeful: false, parked: false };
-    // A set without channels is not looked at first, but others must still know that it has a sleeper.
     let errno = SavedErrno::new();
+    // SAFETY: no lock is held. A wait that never sleeps reaches no other cancellation point.
+    unsafe { hidden::pthread_testcancel::call() };
+    // A set without channels is not looked at first, but others must still know that it has a sleeper.
     let result = match waiter.with(|interests| interests.is_plain()) {
         true => wait::rest(&mut waiter, wait::deadline(sleep), sleep.mask),
         false => wait::wait(&mut waiter, sleep),

@@ -5,10 +5,10 @@ use std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
 use cordage_stream::Reason;
 use libc::{FILE, sockaddr, socklen_t};
 
-use crate::border::checked;
+use crate::border::{checked, inside};
 use crate::socket::needs_kernel;
-use crate::table;
 use crate::transfer::send_opaque;
+use crate::{epoll, table};
 
 export! {
     next;
@@ -136,7 +136,8 @@ pub(super) fn before_close_range(first: c_uint, last: c_uint, flags: c_uint) {
 
 /// The call may still fail, so the descriptor is only forgotten after it.
 pub(super) fn before_replace(old: c_int, new: c_int) {
-    if old != new && table::is_connection(new) {
+    if old != new && table::is_known(new) {
+        inside(|| epoll::settle(new));
         table::with_connection(new, |connection| connection.close(new));
     }
 }

@@ -6,7 +6,7 @@ use cordage_stream::Reason;
 
 use super::descriptors::{before_close_range, before_replace};
 use super::transfers::{each_passed, hand_over};
-use crate::{process, table};
+use crate::{epoll, process, table};
 
 type Text = *const c_char;
 type List = *const Text;
@@ -113,7 +113,13 @@ unsafe fn before_system_call(number: c_long, [a, b, c]: [usize; 3]) {
             table::with_connection(fd, |connection| connection.flush(fd));
         }
         SYS_splice => [fd, c as c_int].into_iter().for_each(|fd| table::retire(fd, Reason::Splice)),
-        SYS_epoll_ctl => table::retire(c as c_int, Reason::Unread),
+        SYS_epoll_ctl => {
+            epoll::share(fd);
+            table::retire(c as c_int, Reason::Unread);
+        }
+        SYS_epoll_pwait | SYS_epoll_pwait2 => epoll::share(fd),
+        #[cfg(target_arch = "x86_64")]
+        SYS_epoll_wait => epoll::share(fd),
         SYS_close => table::close(fd),
         SYS_close_range => before_close_range(a as _, b as _, c as _),
         SYS_dup3 => before_replace(fd, b as c_int),

@@ -7,8 +7,8 @@ use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t};
 
 use crate::border::SavedErrno;
 use crate::connection::Orphans;
-use crate::table;
 use crate::transfer::{self, receive, send_file, send_opaque};
+use crate::{epoll, table};
 
 fn one(buffer: *const c_void, iov_len: usize) -> iovec {
     iovec { iov_base: buffer.cast_mut(), iov_len }
@@ -163,6 +163,7 @@ fn vector_flags(flags: c_int) -> Option<c_int> {
 pub(super) fn hand_over(fd: c_int) {
     table::with_connection(fd, |connection| connection.hand_over(fd, Orphans::Move));
     table::share(fd);
+    epoll::share(fd);
 }
 
 /// # Safety

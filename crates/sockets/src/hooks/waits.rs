@@ -72,11 +72,7 @@ export! {
     }
 
     [epoll_ctl](set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
-        let result = next();
-        if result == 0 {
-            epoll::control(set, fd, (operation != libc::EPOLL_CTL_DEL).then(|| event.read()));
-        }
-        result
+        epoll::control((set, operation, fd), event, next)
     }
 
     [epoll_wait](set: c_int, events: *mut epoll_event, room: c_int, time: c_int) -> c_int {

@@ -11,7 +11,7 @@ static unsigned below(unsigned bound) {
 }
 
 struct end {
-    int fd, level, edge, shot;
+    int fd, level, edge, shot, changing;
     bool shut;
     size_t written, read;
 };
@@ -92,6 +92,19 @@ static int watch(int set, int operation, int fd, uint32_t flags) {
     return set;
 }
 
+/* Makes a few changes to a set, of which some fail, and waits on it. */
+static long change_and_wait(struct end *end) {
+    static const uint32_t masks[] = {EPOLLIN,  EPOLLIN, EPOLLIN | EPOLLOUT,
+                                     EPOLLOUT, 0,       EPOLLIN | EPOLLRDHUP};
+    long errors = 0;
+    for (unsigned left = below(3); left > 0; left--) {
+        struct epoll_event wanted = {masks[below(6)], {.fd = end->fd}};
+        int operation = EPOLL_CTL_ADD + below(3);
+        errors = errors << 8 | (epoll_ctl(end->changing, operation, end->fd, &wanted) ? errno : 0);
+    }
+    return errors << 32 | events(end->changing);
+}
+
 static void sequence(int seed) {
     struct pair p = cold_pair(seed % 2 ? AF_INET6 : AF_INET);
     struct end ends[2] = {{.fd = p.a}, {.fd = p.b}};
@@ -104,6 +117,7 @@ static void sequence(int seed) {
         end->level = watch(epoll_create1(0), EPOLL_CTL_ADD, end->fd, EPOLLOUT);
         end->edge = watch(epoll_create1(0), EPOLL_CTL_ADD, end->fd, EPOLLET);
         end->shot = watch(epoll_create1(0), EPOLL_CTL_ADD, end->fd, EPOLLONESHOT);
+        end->changing = epoll_create1(0);
     }
     for (int step = 0; step < 400; step++) {
         unsigned side = below(2), action = below(step < 370 ? 20 : 23);
@@ -116,6 +130,13 @@ static void sequence(int seed) {
         if (end->fd < 0 || (action < 6 && end->written + len > ends[!side].read + MOST_UNREAD))
             continue;
         settle(ends);
+        if (step < 370) {
+            /* The calls below are the same with this as without. */
+            uint64_t saved = state;
+            state = ~state;
+            printf("seed %d step %d: the changes give %#lx\n", seed, step, change_and_wait(end));
+            state = saved;
+        }
         errno = 0;
         switch (action) {
         case 0 ... 5:
