@@ -27,5 +27,7 @@ pub fn daemon(options: Options) -> Result<()> {
     let system = Path::new(SYSTEM_CONFIG);
     // One that cannot be looked at is an error later, and never a fabric without limits.
     let applies = rustix::process::geteuid().is_root() && system.try_exists().unwrap_or(true);
-    cordage_daemon::serve(&directory, options.config.as_deref().or(applies.then_some(system)))
+    cordage_daemon::serve(&directory, options.config.as_deref().or(applies.then_some(system)))?;
+    cordage_stream::Home::remove_forsaken();
+    Ok(())
 }

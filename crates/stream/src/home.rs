@@ -19,7 +19,8 @@ use crate::layout::{Layout, MAGIC, Totals};
 use crate::{Channel, Ends, Reason};
 
 pub(crate) const TOTALS: &str = "totals";
-/// What killed processes left is looked for each time that this many channels have been made.
+/// What killed processes left is looked for each time that this many channels have been made, or
+/// as many as the last look left, if that is more.
 const SWEEP_EVERY: u64 = 1024;
 /// Unread bytes that nobody maps are kept this long, for a reader that is in the middle of an exec.
 const KEEP_UNREAD: Duration = Duration::from_secs(60);
@@ -47,6 +48,18 @@ fn open(path: &Path, flags: OFlags) -> io::Result<(OwnedFd, fs::Stat)> {
     }
 }
 
+/// Opens a file, and keeps it from being removed for as long as it is open or mapped.
+fn hold(path: &Path, flags: OFlags) -> io::Result<(OwnedFd, fs::Stat)> {
+    loop {
+        let (file, _) = open(path, flags)?;
+        rustix::io::retry_on_intr(|| fs::flock(&file, FlockOperation::LockShared))?;
+        let status = fs::fstat(&file)?;
+        if status.st_nlink > 0 {
+            return Ok((file, status));
+        }
+    }
+}
+
 /// Maps a file, and finishes making it if nobody has: every step can be repeated.
 fn map<T: Shared, P>(
     (file, status): &(OwnedFd, fs::Stat),
@@ -69,6 +82,19 @@ fn map_channel(file: &(OwnedFd, fs::Stat)) -> io::Result<Segment<Layout>> {
 impl Home {
     /// Opens the directory, making it if need be. It must be this user's alone.
     pub fn open(path: &Path) -> io::Result<Self> {
+        Self::open_with_file(path).map(|(home, _)| home)
+    }
+
+    /// Also returns the totals' file, whose shared lock keeps the directory from being removed.
+    pub(crate) fn open_with_file(path: &Path) -> io::Result<(Self, OwnedFd)> {
+        let is_gone = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
+        let attempts = (0..4).map(|_| Self::try_open(path));
+        let mut others = attempts.filter(|attempt| !attempt.as_ref().is_err_and(is_gone));
+        others.next().unwrap_or_else(|| Self::try_open(path))
+    }
+
+    /// `NotFound` if the directory was being removed.
+    fn try_open(path: &Path) -> io::Result<(Self, OwnedFd)> {
         match fs::mkdir(path, Mode::RWXU) {
             Ok(()) | Err(rustix::io::Errno::EXIST) => {}
             Err(error) => return Err(error.into()),
@@ -78,25 +104,17 @@ impl Home {
             let why = "it is not a directory of this user's alone";
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
         }
-        let file = open(&path.join(TOTALS), OFlags::CREATE)?;
+        let file = hold(&path.join(TOTALS), OFlags::CREATE)?;
         let totals = map(&file, |totals: &Totals| (totals, &totals.magic))?;
-        Ok(Self { path: path.into(), totals })
+        Ok((Self { path: path.into(), totals }, file.0))
     }
 
     fn file(&self, cookie: u64) -> PathBuf {
         self.path.join(cookie.to_string())
     }
 
-    /// Opens a channel's file, and keeps it from being removed.
     fn hold(&self, cookie: u64, flags: OFlags) -> io::Result<Segment<Layout>> {
-        loop {
-            let (file, _) = open(&self.file(cookie), flags)?;
-            rustix::io::retry_on_intr(|| fs::flock(&file, FlockOperation::LockShared))?;
-            let status = fs::fstat(&file)?;
-            if status.st_nlink > 0 {
-                return map_channel(&(file, status));
-            }
-        }
+        map_channel(&hold(&self.file(cookie), flags)?)
     }
 
     /// Joins a connection's channel, which is made if this end is the first.
@@ -124,7 +142,8 @@ impl Home {
         if head.inodes[1 - end].load(SeqCst) != 0 && head.paired.swap(1, SeqCst) == 0 {
             self.totals.paired.fetch_add(1, Relaxed);
         }
-        if fresh && self.totals.made.fetch_add(1, Relaxed) % SWEEP_EVERY == SWEEP_EVERY - 1 {
+        let every = SWEEP_EVERY.max(self.totals.kept.load(Relaxed).into()).next_power_of_two();
+        if fresh && self.totals.made.fetch_add(1, Relaxed) % every == every - 1 {
             self.sweep();
         }
         Ok(Channel { layout, home: self, end, distant: false })
@@ -148,11 +167,11 @@ impl Home {
         joined.then_some(Channel { layout, home: self, end, distant: false })
     }
 
-    /// Removes a channel if nobody holds it.
-    pub(crate) fn tidy(&self, cookie: u64) {
-        let Ok(file) = open(&self.file(cookie), OFlags::empty()) else { return };
+    /// Removes a channel if nobody holds it. False if it stays.
+    pub(crate) fn tidy(&self, cookie: u64) -> bool {
+        let Ok(file) = open(&self.file(cookie), OFlags::empty()) else { return true };
         if fs::flock(&file.0, FlockOperation::NonBlockingLockExclusive).is_err() {
-            return;
+            return false;
         }
         let mut names = [cookie; 3];
         if let Ok(layout) = map_channel(&file) {
@@ -160,7 +179,7 @@ impl Home {
             let made = SystemTime::UNIX_EPOCH + Duration::from_secs(file.1.st_mtime as u64);
             let unread = front.lanes.iter().any(|lane| lane.cursors.pending() != 0);
             if unread && made.elapsed().is_ok_and(|age| age < KEEP_UNREAD) {
-                return;
+                return false;
             }
             if front.head.counted.swap(1, SeqCst) == 0 {
                 let read = front.lanes.iter().map(crate::survey::bytes_read);
@@ -174,15 +193,18 @@ impl Home {
                 let _ = fs::unlink(&path);
             }
         }
+        true
     }
 
     /// Removes the channels whose holders have all gone.
     pub fn sweep(&self) {
+        let mut kept = 0;
         for entry in self.path.read_dir().into_iter().flatten().flatten() {
             if let Some(cookie) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
-                self.tidy(cookie);
+                kept += u32::from(!self.tidy(cookie));
             }
         }
+        self.totals.kept.store(kept, Relaxed);
     }
 
     pub(crate) fn count(&self, reason: Reason) {

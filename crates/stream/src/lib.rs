@@ -17,6 +17,7 @@
 mod channel;
 pub mod cursors;
 mod home;
+mod homes;
 mod layout;
 mod mirror;
 mod patience;

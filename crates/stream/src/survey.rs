@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{DirEntryExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -161,6 +161,10 @@ impl Survey {
     fn read_channels(&mut self, home: &Path) -> HashMap<u64, Joined> {
         let (mut ends, mut seen) = (HashMap::new(), HashSet::new());
         for entry in home.read_dir().into_iter().flatten().flatten() {
+            // A channel has a name for each end.
+            if seen.contains(&entry.ino()) {
+                continue;
+            }
             let Some((layout, status)) = read::<Layout>(&entry.path(), size_of::<Front>()) else {
                 continue;
             };

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -26,24 +25,28 @@ pub struct Launch {
     pub sockets: bool,
 }
 
-/// Where this user's channels are. A daemon's directory is not its clients' to write.
-pub fn home(fabric: &Fabric) -> PathBuf {
-    if !fabric.is_managed() {
-        return fabric.path().join("sockets");
+/// Where an embedded fabric's channels are.
+const HOME: &str = "sockets";
+
+/// Where the channels of every user are, of which root can read all.
+pub fn homes(fabric: &Fabric) -> Vec<PathBuf> {
+    match fabric.is_managed() {
+        true => Home::all_of_managed(fabric.path()),
+        false => vec![fabric.path().join(HOME)],
     }
-    let (user, folder) = (rustix::process::geteuid().as_raw(), fabric.path().metadata());
-    let (device, inode) = folder.map_or((0, 0), |folder| (folder.dev(), folder.ino()));
-    format!("/dev/shm/cordage-sockets-{device:x}-{inode:x}-{user}").into()
 }
 
-/// The same for every user that has one, of which root can read all.
-pub fn homes(fabric: &Fabric) -> Vec<PathBuf> {
-    let own = home(fabric);
-    let prefix = own.to_string_lossy().trim_end_matches(|it: char| it.is_ascii_digit()).to_owned();
-    let others = own.parent().filter(|_| fabric.is_managed()).and_then(|it| it.read_dir().ok());
-    let Some(entries) = others else { return vec![own] };
-    let paths = entries.flatten().map(|entry| entry.path());
-    paths.filter(|path| path.to_string_lossy().starts_with(&prefix)).collect()
+/// Makes a place for this user's channels, and clears away what earlier programs left.
+fn make_home(fabric: &Fabric) -> Result<PathBuf> {
+    Home::remove_forsaken();
+    let (path, home) = if fabric.is_managed() {
+        Home::of_managed(fabric.path())
+    } else {
+        let path = std::path::absolute(fabric.path().join(HOME))?;
+        (path.clone(), Home::open(&path))
+    };
+    home.with_context(|| format!("cannot keep channels in {path:?}"))?.sweep();
+    Ok(path)
 }
 
 impl Launch {
@@ -61,9 +64,7 @@ impl Launch {
             let valid = after.trim().parse().is_ok_and(|uses: u32| uses <= MOST_USES);
             ensure!(after.is_empty() || valid, "{AFTER} must be a number from 0 to {MOST_USES}");
 
-            let home = std::path::absolute(home(fabric))?;
-            Home::open(&home).with_context(|| format!("cannot keep channels in {home:?}"))?.sweep();
-            command.env("CORDAGE_SOCKETS_DIR", home);
+            command.env("CORDAGE_SOCKETS_DIR", make_home(fabric)?);
             let path = match (fabric.is_managed(), fabric.check(options)?) {
                 (false, _) => "shared",
                 (true, Mode::Direct) => "any",
