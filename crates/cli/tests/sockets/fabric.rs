@@ -1,27 +1,31 @@
 //! Connections between tenants and between hosts, which go through daemons.
 
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-use cordage_testkit::{Cluster, Command, Fabric, Process, Setup, is_root, require, wait_until};
+use cordage_testkit::{
+    Cluster, Command, Fabric, Process, Setup, Signal, is_root, require, wait_until,
+};
 
 use crate::{CASES, PYTHON, eager, ends, run, script};
 
 const USERS: [u32; 2] = [60_911, 60_912];
 
-/// Removes what the programs of a managed fabric leave in the machine's `/dev/shm`.
+/// Where the users of a managed fabric keep their channels.
+fn homes(fabric: &Fabric) -> Vec<PathBuf> {
+    let Ok(folder) = fabric.directory().metadata() else { return Vec::new() };
+    let prefix = format!("/dev/shm/cordage-sockets-{:x}-{:x}-", folder.dev(), folder.ino());
+    let paths = Path::new("/dev/shm").read_dir().unwrap().flatten().map(|entry| entry.path());
+    paths.filter(|path| path.to_string_lossy().starts_with(&prefix)).collect()
+}
+
+/// Removes them, which otherwise waits until those users next run something.
 struct Tidy<'a>(&'a Fabric);
 
 impl Drop for Tidy<'_> {
     fn drop(&mut self) {
-        use std::os::unix::fs::MetadataExt;
-        let Ok(folder) = self.0.directory().metadata() else { return };
-        let prefix = format!("cordage-sockets-{:x}-{:x}-", folder.dev(), folder.ino());
-        for entry in Path::new("/dev/shm").read_dir().unwrap().flatten() {
-            if entry.file_name().to_string_lossy().starts_with(&prefix) {
-                let _ = std::fs::remove_dir_all(entry.path());
-            }
-        }
+        homes(self.0).into_iter().for_each(|home| _ = std::fs::remove_dir_all(home));
     }
 }
 
@@ -92,6 +96,60 @@ fn tenants_that_do_not_reach_each_other_get_tcp() {
     });
     await_rounds(&mut client);
     assert_eq!(crate::totals(&fabric), (0, 0));
+}
+
+#[test]
+fn a_tenant_with_a_rate_is_held_to_it_and_loses_nothing() {
+    require!(is_root(), "the test needs a second user");
+    let limit = "rate = '40 Mbit/s'\nburst = '16 KiB'";
+    let fabric = Fabric::managed(&format!("[tenant.a]\nusers = [{}]\n{limit}\n", USERS[0]));
+    let (_tidy, port) = (Tidy(&fabric), fabric.free_port());
+    // They are one user's, and yet must not share memory.
+    let both = [USERS[0]; 2].map(|user| fabric.as_user(user, run(&fabric, PYTHON)));
+    let [_server, mut client] = converse(&fabric, both, "127.0.0.1", port);
+    await_fabric(&fabric, port, 2);
+    let account = |name: &str| fabric.tenant("a")["account"][name].as_u64();
+    wait_until("the rate has held bytes back", || account("throttled") > Some(0));
+    await_rounds(&mut client);
+    wait_until("the account has the bytes", || account("bytes") > Some(1_200_000));
+}
+
+#[test]
+fn a_home_goes_once_its_fabric_and_its_programs_have() {
+    require!(is_root(), "the test needs a user whose homes no other test sweeps");
+    let (user, next) = (60_913, Fabric::embedded());
+    let sweep = || next.as_user(user, run(&next, "true")).env("CORDAGE_FABRIC", "fabric").succeed();
+    let fabric = Fabric::managed("");
+    fabric.as_user(user, run(&fabric, "true")).succeed();
+    let [home] = &homes(&fabric)[..] else { panic!("{:?}", homes(&fabric)) };
+    sweep();
+    assert!(home.exists(), "its fabric is still there");
+
+    let script = "import socket, time; socket.socket(); print('open', flush=True); time.sleep(600)";
+    let mut holder = fabric.as_user(user, run(&fabric, PYTHON)).args(["-c", script]).spawn();
+    holder.wait_for_output("open");
+    drop(fabric);
+    sweep();
+    assert!(home.exists(), "a program still uses it");
+    holder.kill();
+    // Whoever reads a process's entries in `/proc` keeps its mappings for that long.
+    wait_until("the home has gone", || {
+        sweep();
+        !home.exists()
+    });
+}
+
+#[test]
+fn a_daemon_that_is_stopped_removes_the_home_of_its_own_user() {
+    let fabric = Fabric::embedded();
+    let mut daemon = fabric.cordage().arg("daemon").spawn();
+    daemon.wait_until("it serves", |daemon| daemon.stderr().contains("serving"));
+    run(&fabric, "true").succeed();
+    assert_eq!(homes(&fabric).len(), 1);
+    daemon.signal(Signal::TERM);
+    daemon.succeed();
+    // Another test's program may be the one that is removing it.
+    wait_until("the home has gone", || homes(&fabric).is_empty());
 }
 
 #[test]
