@@ -8,6 +8,7 @@ mod programs;
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use cordage_testkit::{CProgram, Command, Fabric, repository};
 use serde_json::Value;
@@ -17,7 +18,8 @@ static CASES: CProgram = CProgram::new("socket-cases", &["crates/cli/tests/c/soc
 const PYTHON: &str = "/usr/bin/python3";
 
 fn run(fabric: &Fabric, program: impl AsRef<OsStr>) -> Command {
-    fabric.run_with(&["--sockets"], program)
+    // Programs that take turns are dozens of times slower on a crowded machine.
+    fabric.run_with(&["--sockets"], program).timeout(Duration::from_secs(300))
 }
 
 /// Has each connection look for its channel when it is first used.

@@ -2,7 +2,8 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use cordage_testkit::{Command, Fabric, Process, is_root, require};
+use cordage_testkit::{Command, Fabric, Process, is_root, require, wait_until};
+use serde_json::Value;
 
 use crate::{PYTHON, assert_accelerated, ends, run, script, totals};
 
@@ -24,9 +25,8 @@ fn converse(
 #[track_caller]
 pub fn assert_path(fabric: &Fabric, port: u16, count: usize, path: &str, reason: &str) {
     let ends = ends(fabric, port);
-    let agrees = |end: &serde_json::Value| {
-        end["path"] == path && end["reason"].as_str().unwrap().contains(reason)
-    };
+    let agrees =
+        |end: &Value| end["path"] == path && end["reason"].as_str().unwrap().contains(reason);
     assert!(ends.len() == count && ends.iter().all(agrees), "{ends:#?}");
 }
 
@@ -39,11 +39,18 @@ fn asyncio_takes_a_channel_once_it_is_busy() {
     assert_path(&fabric, quiet, 2, "tcp", "too little traffic");
     assert_eq!(totals(&fabric), (0, 0));
 
-    let _busy = converse(&fabric, both(), busy, 200);
-    assert_path(&fabric, busy, 2, "channel", "");
+    // On a crowded machine the ends leave bytes unread, and go by TCP for a while each time.
+    let _busy = crate::fabric::converse(&fabric, both(), "127.0.0.1", busy);
+    wait_until("both ends have read from the channel", || {
+        let has_read = |end: &&Value| end["received_bytes"].as_u64() > Some(0);
+        let ends = ends(&fabric, busy);
+        ends.iter().filter(has_read).filter(|end| end["path"] == "channel").count() == 2
+    });
     assert_accelerated(&fabric, 1, 1);
-    let text = fabric.cordage().arg("status").succeed();
-    text.assert_contains(&format!("127.0.0.1:{busy}")).assert_contains("channel");
+    wait_until("the text says so too", || {
+        let (text, address) = (fabric.cordage().arg("status").succeed(), format!(":{busy} "));
+        text.stdout.lines().any(|line| line.contains(&address) && line.contains("channel"))
+    });
 }
 
 #[test]
