@@ -1,11 +1,12 @@
 //! A store: it answers servers' requests from an image. It knows nothing of other stores.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::blocks::{LOST, Span, UNIT};
+use crate::blocks::{Blocks, LOST, Span, UNIT};
 use crate::image::Image;
 use crate::protocol::{Holding, MAX_DIGESTS, Reply, Request, Survey};
 use crate::record::{Record, Term};
@@ -59,12 +60,41 @@ impl Store {
         self.find(session, id).is_ok_and(|replica| self.image.replicas()[replica].promised > term)
     }
 
+    /// Answers requests in order, up to the first that fails. Neighbouring writes are done together.
+    pub fn answer_all(&mut self, session: &mut Session, requests: Vec<Request>) -> Vec<Reply> {
+        let (mut requests, mut replies) = (requests.into_iter().peekable(), Vec::new());
+        while let Some(request) = requests.next_if(|_| replies.is_empty() || !session.ended) {
+            let Request::Write(span, blocks) = request else {
+                replies.push(self.answer(session, request));
+                continue;
+            };
+            let (mut len, mut writes) = (span.len(), vec![(span, blocks)]);
+            let fits = |next: &Request, len| matches!(next, Request::Write(span, _) if len + span.len() <= UNIT);
+            while let Some(Request::Write(span, blocks)) = requests.next_if(|next| fits(next, len))
+            {
+                len += span.len();
+                writes.push((span, blocks));
+            }
+            let reply = self.attempt(session, |store, session| store.write(session, &writes));
+            replies
+                .extend(std::iter::repeat_n(reply, if session.ended { 1 } else { writes.len() }));
+        }
+        replies
+    }
+
     pub fn answer(&mut self, session: &mut Session, request: Request) -> Reply {
+        self.attempt(session, |store, session| store.carry_out(session, request))
+    }
+
+    fn attempt(
+        &mut self,
+        session: &mut Session,
+        work: impl FnOnce(&mut Self, &mut Session) -> Result<Reply>,
+    ) -> Reply {
         let reply = match () {
             () if self.is_fenced(session) => Reply::Fenced,
             () if session.ended => Reply::Refused("an earlier request failed".into()),
-            () => (self.carry_out(session, request))
-                .unwrap_or_else(|error| Reply::Refused(format!("{error:#}"))),
+            () => work(self, session).unwrap_or_else(|error| Reply::Refused(format!("{error:#}"))),
         };
         session.ended |= matches!(reply, Reply::Fenced | Reply::Refused(_));
         reply
@@ -138,15 +168,7 @@ impl Store {
             Request::Read(span) => {
                 return Ok(Reply::Blocks(self.image.read(self.reach(session, span)?, span)));
             }
-            Request::Write(span, blocks) => {
-                let replica = self.reach(session, span)?;
-                let intact = |index| blocks.sums[index] == LOST || blocks.is_sound(index);
-                ensure!(
-                    blocks.len() == span.len() && (0..span.len()).all(intact),
-                    "a write was damaged on its way"
-                );
-                self.image.write(replica, span, &blocks, 0).context("cannot write")?;
-            }
+            Request::Write(span, blocks) => return self.write(session, &[(span, blocks)]),
             Request::Sums(span) => {
                 let places = self.image.places(self.reach(session, span)?, span);
                 return Ok(Reply::Sums(places.iter().map(|place| place.sum).collect()));
@@ -158,6 +180,20 @@ impl Store {
                 return Ok(Reply::Sums(digests.collect()));
             }
         }
+        Ok(Reply::Done)
+    }
+
+    fn write(&mut self, session: &Session, writes: &[(Span, Rc<Blocks>)]) -> Result<Reply> {
+        let writes: Vec<_> = writes.iter().map(|(span, blocks)| (*span, &**blocks)).collect();
+        for &(span, blocks) in &writes {
+            self.reach(session, span)?;
+            let intact = |index| blocks.sums[index] == LOST || blocks.is_sound(index);
+            ensure!(
+                blocks.len() == span.len() && (0..span.len()).all(intact),
+                "a write was damaged on its way"
+            );
+        }
+        self.image.write_all(self.claimed(session)?, &writes, 0).context("cannot write")?;
         Ok(Reply::Done)
     }
 

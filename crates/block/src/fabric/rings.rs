@@ -47,8 +47,10 @@ impl Rings {
     pub const NOTES: usize = 2 * RING;
 
     pub fn new(domain: &ProtectionDomain, access: Access) -> Result<Self> {
-        let region =
-            domain.register(Self::NOTES + WINDOW * Note::LEN, access | Access::LOCAL_WRITE)?;
+        let (len, rights) = (Self::NOTES + WINDOW * Note::LEN, access | Access::LOCAL_WRITE);
+        // A peer that can map the rings needs neither a system call nor a thread of this process.
+        let mappable = (!access.is_empty()).then(|| domain.register_mappable(len, rights).ok());
+        let region = mappable.flatten().map_or_else(|| domain.register(len, rights), Ok)?;
         Ok(Self {
             region,
             written: 0,
@@ -78,7 +80,7 @@ impl Rings {
         }
     }
 
-    /// Whether any message would fit.
+    /// Whether any message would fit, even behind the replies to a run of writes.
     pub fn has_room(&self) -> bool {
         (self.written - self.freed) as usize + MAX_MESSAGE <= RING
     }
@@ -91,7 +93,8 @@ impl Rings {
         let mut head = postcard::to_extend(message, head).expect("a vector grows");
         let lengths = [head.len() as u32 - 8, data.len() as u32].map(u32::to_le_bytes);
         head[..8].copy_from_slice(lengths.as_flattened());
-        assert!(self.has_room() && head.len() + data.len() <= MAX_MESSAGE);
+        let room = RING - (self.written - self.freed) as usize;
+        assert!(head.len() + data.len() <= room.min(MAX_MESSAGE));
         for bytes in [&head, data] {
             self.copy_in(0, self.written, bytes);
             self.written += bytes.len() as u64;

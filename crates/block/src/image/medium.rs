@@ -1,7 +1,8 @@
 //! The disk beneath an image.
 
 use std::fs::{File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::io::{self, ErrorKind, IoSlice, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -17,7 +18,13 @@ pub(crate) trait Medium {
     fn size(&self) -> io::Result<u64>;
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
     fn write(&self, offset: u64, from: &[u8]) -> io::Result<()>;
+    /// Writes pieces one behind the other.
+    fn write_pieces(&self, offset: u64, pieces: &[&[u8]]) -> io::Result<()> {
+        self.write(offset, &pieces.concat())
+    }
     fn sync(&self) -> io::Result<()>;
+    /// Starts on what a sync would have to do for the bytes from `offset` on. It promises nothing.
+    fn start_sync(&self, _offset: u64) {}
 }
 
 impl Medium for File {
@@ -31,6 +38,27 @@ impl Medium for File {
 
     fn write(&self, offset: u64, from: &[u8]) -> io::Result<()> {
         self.write_all_at(from, offset)
+    }
+
+    fn write_pieces(&self, mut offset: u64, pieces: &[&[u8]]) -> io::Result<()> {
+        let mut slices: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
+        let mut left = &mut slices[..];
+        while !left.is_empty() {
+            let len = rustix::io::retry_on_intr(|| rustix::io::pwritev(self, left, offset))?;
+            if len == 0 {
+                return Err(ErrorKind::WriteZero.into());
+            }
+            IoSlice::advance_slices(&mut left, len);
+            offset += len as u64;
+        }
+        Ok(())
+    }
+
+    fn start_sync(&self, offset: u64) {
+        // SAFETY: the call takes no pointer. Without a wait it leaves any failure for the next sync.
+        unsafe {
+            libc::sync_file_range(self.as_raw_fd(), offset as _, 0, libc::SYNC_FILE_RANGE_WRITE)
+        };
     }
 
     fn sync(&self) -> io::Result<()> {

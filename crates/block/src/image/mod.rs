@@ -25,6 +25,9 @@ use crate::buffers;
 use crate::record::{Epoch, Record, Term};
 use crate::show_size;
 
+/// The disk is set to work after this many blocks, so that a commit, which stops everything, is short.
+const WRITE_BEHIND: usize = 2048;
+
 type Places = [Place; UNIT];
 
 /// A unit's entries.
@@ -52,6 +55,8 @@ pub(crate) struct Image {
     catalog: Catalog,
     tables: Vec<Table>,
     slots: Slots,
+    /// The blocks that were written since the disk was last set to work.
+    unstarted: usize,
     /// Set once memory and disk may disagree. Nothing more is written then.
     failure: Option<String>,
 }
@@ -75,7 +80,8 @@ impl Image {
             catalog.mend(&*medium)?;
         }
         let (slots, tables) = (Slots::new(geometry.pages), Vec::new());
-        let mut image = Self { medium, header, geometry, catalog, tables, slots, failure: None };
+        let mut image =
+            Self { medium, header, geometry, catalog, tables, slots, unstarted: 0, failure: None };
         image.load();
         image.commit(None)?;
         Ok(image)
@@ -181,31 +187,59 @@ impl Image {
         blocks: &Blocks,
         tag: u32,
     ) -> io::Result<()> {
+        self.write_all(replica, &[(span, blocks)], tag)
+    }
+
+    /// Does several writes, of at most a unit together, in order. Their data shares requests to the disk.
+    pub fn write_all(
+        &mut self,
+        replica: usize,
+        writes: &[(Span, &Blocks)],
+        tag: u32,
+    ) -> io::Result<()> {
         self.check()?;
-        let mut left = blocks.sums.iter().filter(|&&sum| has_data(sum)).count();
+        let sums = || writes.iter().flat_map(|(_, blocks)| &blocks.sums);
+        let mut left = sums().filter(|&&sum| has_data(sum)).count();
         if self.slots.free() < left {
             self.commit(None)?;
         }
-        let (mut places, mut previous) = ([Place::ZERO; UNIT], None);
-        let places = &mut places[..span.len()];
-        for (place, &sum) in places.iter_mut().zip(&blocks.sums) {
-            *place = Place { sum, slot: 0, tag };
+        self.unstarted += left;
+        let (mut places, mut previous) = (Vec::with_capacity(UNIT), None);
+        for &sum in sums() {
+            let mut place = Place { sum, slot: 0, tag };
             if has_data(sum) {
                 place.slot = *previous.insert(self.slots.take(previous, left));
                 left -= 1;
             }
+            places.push(place);
         }
-        let written = adjacent(places).try_for_each(|run| {
-            let data = &blocks.data[run.start * BLOCK..run.end * BLOCK];
-            self.medium.write(self.geometry.slot(places[run.start].slot), data)
+        let data: Vec<_> = (writes.iter())
+            .flat_map(|(_, blocks)| (0..blocks.len()).map(|index| blocks.block(index)))
+            .collect();
+        let written = adjacent(&places).try_for_each(|run| {
+            self.medium.write_pieces(self.geometry.slot(places[run.start].slot), &data[run])
         });
         if written.is_err() {
             places
                 .iter()
                 .filter_map(|place| place.slot())
                 .for_each(|slot| self.slots.release(slot));
+            return written;
         }
-        written.and_then(|()| self.point(replica, span, places))
+        // All the data has gone first, so none of it lands in a slot that an entry still names.
+        let mut places = &places[..];
+        for &(span, _) in writes {
+            self.point(
+                replica,
+                span,
+                places.split_off(..span.len()).expect("each block has a place"),
+            )?;
+        }
+        if self.unstarted >= WRITE_BEHIND {
+            self.unstarted = 0;
+            self.medium.start_sync(self.geometry.slot(0));
+        }
+        Ok(())
     }
 
     /// Changes the tag of one block.
@@ -244,6 +278,7 @@ impl Image {
 
     /// Makes every write durable, and notes a flush in a replica's stamp.
     pub fn commit(&mut self, stamp: Option<(usize, Epoch)>) -> io::Result<()> {
+        self.unstarted = 0;
         let changed = self.tables.iter().any(|table| !table.changed.is_empty());
         self.guarded(|image| {
             if changed {

@@ -9,11 +9,11 @@ use cordage_fabric::{Device, Options};
 use rustix::event::{PollFd, PollFlags};
 
 use super::{Pace, log, random, stop_signals, wait};
-use crate::blocks::UNIT_BYTES;
+use crate::blocks::{UNIT, UNIT_BYTES};
 use crate::buffers;
 use crate::fabric::{Port, Role, Visitor};
 use crate::image::{Header, Image, Kind, medium};
-use crate::protocol::Reply;
+use crate::protocol::{Reply, Request};
 use crate::record::check_name;
 use crate::show_size;
 use crate::store::{Session, Store};
@@ -94,17 +94,30 @@ fn answer(store: &mut Store, visitor: &mut Visitor<Session>) -> bool {
     if let Some(notice) = visitor.has_room().then(|| store.notice(&mut visitor.state)).flatten() {
         visitor.put(&notice);
     }
-    while let Some(request) = visitor.take() {
-        worked = true;
-        let reply = store.answer(&mut visitor.state, request);
-        let waiting = visitor.put(&reply);
-        if let Reply::Blocks(blocks) = reply {
-            buffers::give_back(blocks.data);
-        }
-        if waiting >= BATCH {
+    let mut waiting = 0;
+    while waiting < BATCH {
+        let requests = next_requests(visitor);
+        if requests.is_empty() {
             break;
+        }
+        worked = true;
+        for reply in store.answer_all(&mut visitor.state, requests) {
+            waiting = visitor.put(&reply);
+            if let Reply::Blocks(blocks) = reply {
+                buffers::give_back(blocks.data);
+            }
         }
     }
     visitor.flush();
     worked
+}
+
+/// The next request, and any that follow it for as long as they are small writes.
+fn next_requests(visitor: &mut Visitor<Session>) -> Vec<Request> {
+    let (mut requests, mut blocks) = (Vec::new(), 0);
+    while let Some(request) = (blocks < UNIT).then(|| visitor.take()).flatten() {
+        blocks += if let Request::Write(span, _) = &request { span.len().max(1) } else { UNIT };
+        requests.push(request);
+    }
+    requests
 }

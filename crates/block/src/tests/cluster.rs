@@ -216,14 +216,13 @@ impl Cluster {
                 world.inspect(|world| world.deliver(id, reply, self.now));
             }
         } else if let Some((store, session)) = node.store.as_mut().zip(wire.session.as_mut()) {
-            for request in wire.requests.drain(..count.min(wire.requests.len())) {
-                node.creations += usize::from(matches!(request, Request::Create(_)));
-                let reply = store.answer(session, request);
-                if node.disk.is_blown() {
-                    return Some(wire.node);
-                }
-                wire.replies.push_back(reply);
+            let requests: Vec<_> = wire.requests.drain(..count.min(wire.requests.len())).collect();
+            node.creations += requests.iter().filter(|it| matches!(it, Request::Create(_))).count();
+            let replies = store.answer_all(session, requests);
+            if node.disk.is_blown() {
+                return Some(wire.node);
             }
+            wire.replies.extend(replies);
             if wire.hung_up && wire.requests.is_empty() {
                 store.close(session);
                 self.wires.remove(&key);

@@ -55,6 +55,39 @@ fn a_power_cut_at_any_step_leaves_each_block_old_or_new() {
     }
 }
 
+/// Its catalog has several sectors, so each copy can be torn.
+#[test]
+fn a_death_and_then_a_power_cut_during_recovery_leave_a_catalog() {
+    let mut random = SmallRng::seed_from_u64(1);
+    let [old, new] = ["o", "n"].map(|letter| letter.repeat(128));
+    let disk = Disk::new(Kind::Store, "a", 4 << 20);
+    let mut image = disk.open(Kind::Store, "a").unwrap();
+    (0..10).for_each(|id| image.add(&old, record(id), 1).unwrap());
+    for round in 0..96 {
+        let disk = Disk::of(disk.0.borrow().bytes.clone());
+        let mut image = disk.open(Kind::Store, "a").unwrap();
+        disk.set_fuse(Some(round % 4));
+        assert!(image.rename_owner(&old, &new).is_err());
+        disk.set_fuse(Some(round / 4 % 3));
+        let _ = disk.open(Kind::Store, "a");
+        disk.set_fuse(None);
+        disk.lose_power(&mut random);
+        assert_eq!(disk.open(Kind::Store, "a").unwrap().replicas().len(), 10);
+    }
+}
+
+#[test]
+fn writes_that_are_done_together_keep_their_order() {
+    let (disk, mut image) = full();
+    let blocks = [2, 0, 3, 4].map(|byte| Blocks::of(vec![byte; BLOCK]));
+    let writes: Vec<_> = [5, 6, 70, 5].map(Span::of_block).into_iter().zip(&blocks).collect();
+    image.write_all(0, &writes, 0).unwrap();
+    for image in [image, disk.open(Kind::Store, "a").unwrap()] {
+        let first = |block| image.read(0, Span::of_block(block)).into_data()[0];
+        assert_eq!([4, 5, 6, 70].map(first), [1, 4, 0, 3]);
+    }
+}
+
 #[test]
 fn a_zeroed_table_is_damage_and_not_an_empty_volume() {
     let (disk, _) = full();
