@@ -41,8 +41,7 @@ hooks! {
     }
 
     fn [write](fd: c_int, bytes: *const u8, len: usize) -> isize {
-        if ucma::is_marked(fd)
-            && !bytes.is_null()
+        if (ucma::is_marked(fd) || ucma::is_garbage(fd)) && !bytes.is_null()
             && let Some(result) = ucma::write(fd, std::slice::from_raw_parts(bytes, len))
         {
             return result.map_or_else(fail, |written| written as isize);

@@ -26,6 +26,13 @@ pub fn is_marked(fd: RawFd) -> bool {
     place(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
 }
 
+/// Whether it is what a thread reads from a channel that another has just freed. rping's event thread
+/// does that if it is preempted after its last event, and has to wait as if it had come in time.
+#[inline]
+pub fn is_garbage(fd: RawFd) -> bool {
+    fd != -1 && place(fd).is_none() && file_system(fd).is_none()
+}
+
 /// Whether a marked descriptor is still the kind of file that a channel is.
 pub fn is_plausible(fd: RawFd) -> bool {
     file_system(fd) == Some(ANONYMOUS.load(Relaxed))

@@ -28,7 +28,7 @@ use cordage_ring::fork::PerProcess;
 
 use self::channel::Channel;
 use self::command::{Command, Plain};
-pub use self::descriptors::is_marked;
+pub use self::descriptors::{is_garbage, is_marked};
 use self::table::Table;
 use crate::border::{errno, keeping_errno, set_errno};
 

@@ -223,3 +223,18 @@ CASE(channel_made_before_fork) {
     CHECK(hear(peer));
     finish(peer);
 }
+
+static void *fail_after_waiting(void *channel) {
+    wait_for_ever(channel);
+    exit(1);
+}
+
+/* rping frees its channel under its event thread, which may then read any number from it. */
+CASE(freed_channel) {
+    static struct rdma_event_channel freed = {.fd = 0x5566778};
+    pthread_t thread;
+    rdma_destroy_event_channel(new_channel());
+    OK(pthread_create(&thread, NULL, fail_after_waiting, &freed));
+    OK(usleep(100000));
+    FAILS(write(freed.fd, "text", 4), EBADF);
+}

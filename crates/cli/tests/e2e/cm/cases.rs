@@ -31,8 +31,14 @@ cases!(terms_and_private_data rejections simultaneous_disconnect killed_server k
     multicast a_port_has_one_owner reuseaddr bad_calls events_follow_their_id signals cancellation
     channel_made_before_fork unreliable_connection more_clients_than_the_backlog stopped_server);
 
-const OTHERS: &[&str] =
-    &["late_listener", "afonly", "foreign_address", "reconnects", "each_address_in_one_thread"];
+const OTHERS: &[&str] = &[
+    "late_listener",
+    "afonly",
+    "foreign_address",
+    "reconnects",
+    "each_address_in_one_thread",
+    "freed_channel",
+];
 
 #[test]
 fn every_case_has_a_test() {
@@ -53,6 +59,11 @@ fn afonly() {
 #[test]
 fn late_listener() {
     run(&Fabric::new(), "late_listener 127.0.0.1");
+}
+
+#[test]
+fn freed_channel() {
+    run(&Fabric::new(), "freed_channel 127.0.0.1");
 }
 
 #[test]
