@@ -19,7 +19,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use self::rates::{Interval, Level, Order, Sample};
 use crate::{FabricOption, status};
 
-/// The first rates are shown after this long, and a signal is noticed within it.
+/// The first rates are shown after this long, and a signal or a new size is noticed within it.
 const MOMENT: Duration = Duration::from_millis(250);
 /// The intervals that the charts remember.
 const HISTORY: usize = 512;
@@ -80,10 +80,21 @@ pub fn top(options: Options) -> Result<()> {
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, stop.clone())?;
     }
+    block_resizes();
     let mut terminal = ratatui::try_init()?;
     let shown = view.show(&mut terminal, &fabric, options.interval, &stop);
     drop(terminal);
     shown.and(ratatui::try_restore().map_err(Into::into))
+}
+
+/// crossterm overlooks keys that arrive together with SIGWINCH, so the window is measured instead.
+fn block_resizes() {
+    // SAFETY: zeroes are an empty set, and the pointers are to a live one.
+    unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigaddset(&mut signals, libc::SIGWINCH);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+    }
 }
 
 impl View {
@@ -96,7 +107,7 @@ impl View {
     ) -> Result<()> {
         let (mut due, mut changed) = (Instant::now() + period.min(MOMENT), true);
         while !stop.load(Ordering::Relaxed) {
-            if changed {
+            if changed || terminal.size()? != terminal.get_frame().area().as_size() {
                 terminal.draw(|frame| draw::screen(frame, self))?;
             }
             changed = event::poll(due.saturating_duration_since(Instant::now()).min(MOMENT))?;

@@ -41,7 +41,9 @@ fn it_shows_traffic_and_obeys_its_keys() {
             && !screen.contains("RTS")
             && screen.contains("sort: messages")
     });
-    top.tmux(["resize-window", "-x", "60", "-y", "5", ";", "send-keys", "3", "End"]);
+    top.tmux(["resize-window", "-x", "60", "-y", "5"]);
+    top.wait_until("it fitted a small window", |screen| screen.contains("1-2 of 3"));
+    top.tmux(["send-keys", "3", "End"]);
     top.wait_until("it scrolled in a small window", |screen| screen.contains("6-7 of 7"));
     top.tmux(["resize-window", "-x", "2", "-y", "2"]);
     top.tmux(["send-keys", "Home", ";", "resize-window", "-x", "132", "-y", "24"]);
