@@ -33,9 +33,15 @@ fn each_device_of_each_host_has_its_own_addresses_and_keeps_them() {
 #[test]
 fn traffic_crosses_between_hosts_and_devices() {
     let fabric = Fabric::new();
-    for program in ["ibv_rc_pingpong", "ibv_ud_pingpong", "ib_write_bw", "ib_read_lat"] {
+    // Without -F, perftest fails if it is preempted while it measures the CPU's clock.
+    for (program, options) in [
+        ("ibv_rc_pingpong", ""),
+        ("ibv_ud_pingpong", ""),
+        ("ib_write_bw", "-F"),
+        ("ib_read_lat", "-F"),
+    ] {
         let port = fabric.free_port();
-        let both = format!("-n 200 -p {port}");
+        let both = format!("-n 200 -p {port} {options}");
         let server = on(&fabric, "--host a --devices 2", program).words(&both).words("-d cordage1");
         server.serve(port, on(&fabric, "--host b", program).words(&both).arg("127.0.0.1"));
     }

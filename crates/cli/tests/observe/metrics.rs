@@ -139,16 +139,22 @@ fn prometheus_answers_every_query_of_the_dashboard() {
     );
     let mut prometheus = fabric.plain("prometheus").words(&options).spawn();
     prometheus.wait_for_output("ready to receive web requests");
-    let ask = |query: &str| -> Vec<f64> {
-        let request = curl(&fabric, web, "/api/v1/query").arg("--data-urlencode");
+    let ask_at = |time: &str, query: &str| -> Vec<f64> {
+        let request =
+            curl(&fabric, web, &format!("/api/v1/query?time={time}")).arg("--data-urlencode");
         let text = request.arg(format!("query={query}")).succeed().stdout;
         let answer: Value = serde_json::from_str(text.trim_end_matches("#200")).expect(&text);
         let series = answer["data"]["result"].as_array().expect(&text).iter();
         series.map(|it| it["value"][1].as_str().unwrap().parse().unwrap()).collect()
     };
+    // A scrape that times out hides every series until the next, so ask about one that succeeded.
+    let mut time = String::new();
     wait_until("Prometheus had seen traffic", || {
-        !ask("rate(cordage_request_duration_seconds_count[5m]) > 0").is_empty()
+        let Some(scraped) = ask_at("", "timestamp(cordage_build_info)").pop() else { return false };
+        time = format!("{:.3}", scraped + 0.001);
+        !ask_at(&time, "rate(cordage_request_duration_seconds_count[5m]) > 0").is_empty()
     });
+    let ask = |query: &str| ask_at(&time, query);
 
     let dashboard = std::fs::read(repository().join("packaging/grafana-dashboard.json")).unwrap();
     let dashboard: Value = serde_json::from_slice(&dashboard).unwrap();

@@ -4,8 +4,9 @@ use std::os::unix::process::ExitStatusExt;
 
 use cordage_testkit::{Cluster, Command, Fabric, Process, Signal, wait_until};
 
-/// Two processes that compute for at most a minute, and print their IDs.
-const SPINNERS: &str = "for n in 1 2; do
+/// Two processes that compute for at most a minute, and print their IDs. They ignore the SIGHUP that
+/// Linux sends if cordage's death orphans their group an instant before they are continued.
+const SPINNERS: &str = "trap '' HUP; for n in 1 2; do
     sh -c 'ulimit -t 60; echo $$; while :; do :; done' &
 done; wait";
 

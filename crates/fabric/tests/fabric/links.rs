@@ -48,15 +48,15 @@ fn messages_stay_whole_and_in_order_while_the_link_changes_rings() {
 fn a_small_message_does_not_wait_for_another_pairs_bulk() {
     let net = Net::new();
     let (a, b) = (net.node(), net.node());
-    let ((bulk, _bulk_target), (small, _small_target)) = (a.connect(&b), a.connect(&b));
+    let ((bulk, bulk_target), (small, _small_target)) = (a.connect(&b), a.connect(&b));
     let write = Operation::WriteWithImmediate(b.memory.remote(0), 0);
-    for id in 0..100 {
-        _bulk_target.post_receive(id, &[]).unwrap();
-    }
+    // However late the small one is posted, no more than these can be ahead of it.
+    (0..10).for_each(|id| bulk_target.post_receive(id, &[]).unwrap());
     let list = [a.memory.piece(0..4 << 20)];
     bulk.post_batch((0..100).map(|id| SendRequest::new(id, write, &list))).unwrap();
     let add = Operation::FetchAdd(b.memory.remote(0), 1);
     small.post_send(&SendRequest::new(100, add, &[a.memory.piece(0..8)])).unwrap();
+    (10..100).for_each(|id| bulk_target.post_receive(id, &[]).unwrap());
     let place = (0..=100).position(|_| a.next().id == 100).unwrap();
     assert!(place < 50, "it completed after {place} of 100 bulk writes");
 }

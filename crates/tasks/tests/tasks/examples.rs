@@ -30,6 +30,7 @@ fn blocks_are_sorted_in_another_process_by_one_sided_operations() {
     server.wait_for_output("serving");
     offload.words("sort :7400").succeed().assert_contains("64 blocks sorted remotely");
     // The server's own requests moved the blocks in and out.
-    let traffic = &fabric.status()["processes"][0]["traffic"];
-    assert!(traffic["bytes_sent"].as_u64().unwrap() >= 1 << 20, "{traffic}");
+    server.wait_until("it had counted them", |_| {
+        fabric.status()["processes"][0]["traffic"]["bytes_sent"].as_u64() >= Some(1 << 20)
+    });
 }

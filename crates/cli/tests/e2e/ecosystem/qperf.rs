@@ -11,7 +11,10 @@ fn qperf(options: &str, tests: &str) {
         for test in tests.split_whitespace() {
             let before = fabric.total("messages_sent");
             // It runs each test for a time, and one second is the least.
-            let client = qperf.clone().words("127.0.0.1 --time 1 --verbose_stat").words(options);
+            let client = qperf
+                .clone()
+                .words("127.0.0.1 --time 1 --timeout 50 --verbose_stat")
+                .words(options);
             let client = client.arg(test).succeed();
             let measured = ["bw", "latency", "msg_rate"].map(|figure| format!(" {figure} "));
             assert!(measured.iter().any(|figure| client.stdout.contains(figure)), "{client}");

@@ -216,8 +216,7 @@ fn a_killed_daemons_gate_passes_nothing_once_the_next_admits_anybody() {
     let (target, rogue) = (End::new(&site.join("a"), 8), Rogue::join(&site, "a"));
     let mut link = rogue.busy_link(&target);
     let header = rogue.header(Op::Write, &target, 8);
-    link.send(&header, &[0; 8]);
-    assert!(link.is_taken());
+    link.deliver(&header, &[0; 8]);
 
     site.fabric.kill_daemon();
     site.fabric.start_daemon();

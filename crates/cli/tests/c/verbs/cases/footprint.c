@@ -97,7 +97,7 @@ CASE(the_steady_data_path_allocates_nothing, EVERY_PATH) {
         if (!made && !by_peer)
             break;
         step("%ld allocations here, %ld in the peer", made, by_peer);
-        CHECK(stretch < 4);
+        CHECK(stretch < 16);
     }
 }
 

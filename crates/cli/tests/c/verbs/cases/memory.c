@@ -129,7 +129,8 @@ static void send_from_unmapped_memory(void) {
     struct ibv_qp *qp = connected(OPTIONS());
     struct region region = new_region(8);
     post_receive(qp, 2, piece(new_region(8), 0, 8));
-    OK(munmap(region.bytes, 8));
+    /* A real gap could be filled by a mapping of another thread's. */
+    OK(mprotect(region.bytes, 8, PROT_NONE));
     post_send(qp, 1, piece(region, 0, 8));
     EXPECT(qp, 1, IBV_WC_LOC_PROT_ERR);
 }

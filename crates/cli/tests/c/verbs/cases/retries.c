@@ -97,7 +97,7 @@ CASE(an_address_that_nobody_has_exhausts_seven_retries, CORDAGE_ONLY) {
 }
 
 CASE(a_send_is_retried_until_the_peer_has_connected, EVERY_PATH) {
-    struct qp_options options = OPTIONS(.timeout = 15);
+    struct qp_options options = OPTIONS(.retry_cnt = 7);
     struct ibv_qp *qp = new_qp(options);
     struct address peer = peer_of(qp);
     struct region region = new_region(8);
