@@ -6,10 +6,9 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use cordage_testkit::{Cluster, Command, Output, wait_until};
-use rustix::process::Pid;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::{Rate, numbers};
+use super::{Rate, numbers, pin_daemon};
 
 /// The networks are the hosts' own, so any port is free.
 const PORT: u16 = 18515;
@@ -50,12 +49,7 @@ impl Hosts {
             Way::Plain => cluster.start_daemons(""),
             Way::Tls => cluster.start_daemons_with_tls(),
         }
-        for (host, cpu) in cluster.iter().zip(cpus) {
-            let mut set = CpuSet::new();
-            set.set(cpu);
-            let daemon = Pid::from_raw(host.with_daemon(|daemon| daemon.id()) as i32);
-            sched_setaffinity(daemon, &set).expect("pin the daemon");
-        }
+        cluster.iter().zip(cpus).for_each(|(host, cpu)| pin_daemon(host, cpu));
         Self { cluster, cpus, way }
     }
 

@@ -57,6 +57,14 @@ fn pinned_pair(server: Command, port: u16, client: Command) -> Output {
     server.pin(first).serve(port, client.pin(second)).1
 }
 
+/// Confines a host's daemon to the CPU that the host's program has.
+fn pin_daemon(host: &cordage_testkit::Fabric, cpu: usize) {
+    let mut set = rustix::thread::CpuSet::new();
+    set.set(cpu);
+    let daemon = rustix::process::Pid::from_raw(host.with_daemon(|daemon| daemon.id()) as i32);
+    rustix::thread::sched_setaffinity(daemon, &set).expect("pin the daemon");
+}
+
 /// The last line of `text` that consists of `N` numbers.
 #[track_caller]
 fn numbers<const N: usize>(text: &str) -> [f64; N] {

@@ -1,8 +1,10 @@
 //! perftest on `cordage_roce0`, and its peers on TCP, between two network namespaces.
+//!
+//! Each host has one CPU, for its program, its daemon and its share of the kernel's work.
 
 use cordage_testkit::{Cluster, Command, Fabric};
 
-use super::{numbers, pinned_pair};
+use super::{numbers, pin_daemon, pinned_pair, two_cpus};
 
 const LARGE: u64 = 1 << 20;
 const LARGE_MESSAGES: u64 = 4000;
@@ -34,11 +36,17 @@ fn perftest(program: &str, bytes: u64, iterations: u64, filter: Option<&str>) ->
         filter.into_iter().for_each(|rules| hosts.filter(index, rules));
         host.write_config("[roce]\ninterface = 'eth0'");
         host.start_daemon();
+        pin_daemon(host, <[_; 2]>::from(two_cpus())[index]);
     }
     let options = format!("-d cordage_roce0 -F -s {bytes} -n {iterations}");
     let output = run(&hosts, |host| host.run(program).words(&options), ["", ""]);
     assert!(hosts[0].status()["roce"][0]["received_bytes"].as_u64() > Some(bytes * iterations));
-    assert!(filter.is_none() || hosts[1].total("retries") > 0, "nothing was lost");
+    if filter.is_some() {
+        let count =
+            |at: usize, name| hosts[at].status()["roce"][0][name].as_f64().expect("a count");
+        let lost = 1.0 - count(0, "received_packets") / count(1, "sent_packets");
+        assert!(lost > 0.0005, "only {lost} of the packets were lost");
+    }
     output
 }
 
