@@ -34,6 +34,9 @@ fn a_tenants_rate_and_operations_hold_on_the_wire() {
     let counted = |host: usize, name| site[host].tenant("red")["account"][name].as_u64().unwrap();
     assert!(counted(1, "throttled") > 0 && counted(1, "bytes") >= 500_000);
 
+    // The daemon sends a process's last acknowledgement once more when it ends.
+    let is_empty = || site[1].status()["processes"].as_array().is_none_or(Vec::is_empty);
+    wait_until("the client had left", is_empty);
     let before = count(&site[1], "sent_packets");
     let (server, port, client) = site.commands(&[], "ib_write_bw -F -n 5 -u 10");
     let mut server = server.spawn();

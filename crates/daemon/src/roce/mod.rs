@@ -54,6 +54,9 @@ pub(crate) struct Port {
     train: Train,
     boarding: Option<Key>,
     expects_more: bool,
+    /// An acknowledgement that is to board behind the requests of this turn. In front of one it would need
+    /// a train of its own, since only a train's last packet may be shorter.
+    trailing: Option<(Key, Header)>,
     /// Absent while it is in use.
     intake: Option<Box<Intake>>,
     /// The paths with trains that are unsent, and those with frames that are waiting.
@@ -81,6 +84,7 @@ impl Port {
             train: Train::default(),
             boarding: None,
             expects_more: false,
+            trailing: None,
             intake: None,
             stuck: BTreeSet::new(),
             held: BTreeSet::new(),
@@ -139,6 +143,7 @@ impl Gateway for Port {
     }
 
     fn turn(&mut self, now: u64, fabric: &mut Fabric) -> bool {
+        self.board_trailing(now);
         // The rest of a long message is in the outbox, and would fill the train.
         match std::mem::take(&mut self.expects_more) {
             true => self.wake_by(now),
@@ -165,7 +170,10 @@ impl Gateway for Port {
         let remote = peer.path.remote;
         match header {
             Some(header) => self.send_frame(now, key, header, bytes),
-            None => self.send_management(now, key, remote, bytes),
+            None => {
+                self.board_trailing(now);
+                self.send_management(now, key, remote, bytes);
+            }
         }
     }
 
@@ -202,6 +210,7 @@ impl Gateway for Port {
     }
 
     fn endpoint_ended(&mut self, now: u64, fabric: &mut Fabric, id: EndpointId) {
+        self.board_trailing(now);
         self.depart(now);
         self.hang_up(id);
         self.paths.close(now, fabric, |key, _| key.0 == id);

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use cordage_link::ethernet::Path;
 use cordage_ring::Bytes;
 use cordage_roce::{Packet, Segments, Train, Transport};
-use cordage_transport::frame::{Flags, Header};
+use cordage_transport::frame::{Flags, Header, Op};
 use nix::errno::Errno;
 
 use super::Port;
@@ -29,6 +29,25 @@ impl Port {
     }
 
     pub(super) fn send_frame(&mut self, now: u64, key: Key, header: &Header, payload: Bytes<'_>) {
+        // Requests and acknowledgements belong to different directions, so their order means nothing.
+        let is_whole = header.flags.contains(Flags::FIRST | Flags::LAST);
+        let may_pass = is_whole && header.op().is_some_and(Op::is_request);
+        if !(may_pass && self.trailing.is_some_and(|it| it.0 == key)) {
+            self.board_trailing(now);
+        }
+        match header.op() {
+            Some(Op::Ack) => self.trailing = Some((key, *header)),
+            _ => self.board(now, key, header, payload),
+        }
+    }
+
+    pub(super) fn board_trailing(&mut self, now: u64) {
+        if let Some((key, header)) = self.trailing.take() {
+            self.board(now, key, &header, (&[][..]).into());
+        }
+    }
+
+    fn board(&mut self, now: u64, key: Key, header: &Header, payload: Bytes<'_>) {
         let mut packets = Segments::new(header, payload).peekable();
         // Only the daemon speaks to connection managers, so that nobody speaks in another's name.
         let allowed =
