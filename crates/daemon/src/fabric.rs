@@ -184,6 +184,7 @@ impl Fabric {
             self.meter(&member);
             self.members.insert(id, member);
             status::find_cgroup(self, now, id);
+            self.equip(id);
             Ok((id, reply, fds))
         });
         if trial || joined.is_err() {

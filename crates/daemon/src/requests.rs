@@ -196,7 +196,7 @@ impl Fabric {
         }
     }
 
-    fn claim_block(&mut self, id: EndpointId) -> Result<u32, Refusal> {
+    pub(crate) fn claim_block(&mut self, id: EndpointId) -> Result<u32, Refusal> {
         let member = &self.members[&id];
         let (_, tenant) = self.governor.tenant_of(member.seat)?;
         // Freed numbers rest before they are used again, which takes one block more than the quota.
@@ -212,6 +212,7 @@ impl Fabric {
         let seat = member.seat;
         self.member(id)?.blocks += 1;
         self.governor.grant_block(seat, block)?;
+        self.announce_block(block);
         Ok(block)
     }
 

@@ -26,13 +26,11 @@ impl Hasher for NumberHasher {
     }
 }
 
-const CHUNK: usize = 256;
-
 /// Slots that come into being, a chunk at a time, when they are first asked for.
 #[derive(Debug)]
-pub(crate) struct Table<T>(Box<[OnceLock<Box<[T; CHUNK]>>]>);
+pub(crate) struct Table<T, const CHUNK: usize = 256>(Box<[OnceLock<Box<[T; CHUNK]>>]>);
 
-impl<T: Default> Table<T> {
+impl<T: Default, const CHUNK: usize> Table<T, CHUNK> {
     pub(crate) fn new(len: usize) -> Self {
         Self((0..len.div_ceil(CHUNK)).map(|_| OnceLock::new()).collect())
     }

@@ -15,6 +15,8 @@ use crate::names::{Name, Space};
 pub const PROXIES: usize = 4096;
 const SETS: usize = 256;
 const WAYS: usize = 8;
+/// The bits of a key that are not its host's LID.
+const THERE: u64 = (1 << 48) - 1;
 
 /// A question about another host's directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +96,11 @@ impl Query {
         }
     }
 
+    /// What is looked for in that host's directory: the space or zero for a block, and then the number.
+    pub fn subject_there(self) -> u64 {
+        self.key() & THERE
+    }
+
     fn key(self) -> u64 {
         let (lid, kind, number) = match self {
             Self::Block { lid, block } => (lid, 0, block),
@@ -154,6 +161,13 @@ impl Abroad {
         &self.proxies[id.get() as usize % PROXIES]
     }
 
+    /// Takes the page faults of reading it.
+    pub fn touch(&self) {
+        let entries = self.sets.iter().step_by(4096 / size_of::<[Entry; WAYS]>());
+        let words = self.proxies.iter().step_by(4096 / 8).chain(entries.map(|set| &set[0].word));
+        words.for_each(|word| _ = std::hint::black_box(word.load(Ordering::Relaxed)));
+    }
+
     /// A proxy's LID, unless it has been closed.
     pub fn lid_of(&self, id: EndpointId) -> Option<u16> {
         let word = self.place(id).load(Ordering::Acquire);
@@ -209,7 +223,12 @@ impl Abroad {
 
     /// Forgets what a host has said; with LID 0, which host has which address.
     pub fn forget_host(&self, lid: u16) {
-        self.forget(|key, _| key >> 48 == u64::from(lid));
+        self.forget_subjects(lid, |_| true);
+    }
+
+    /// The same for the [subjects](Query::subject_there) that `pick` accepts.
+    pub fn forget_subjects(&self, lid: u16, pick: impl Fn(u64) -> bool) {
+        self.forget(|key, _| key >> 48 == u64::from(lid) && pick(key & THERE));
     }
 
     fn forget(&self, pick: impl Fn(u64, &Found) -> bool) {

@@ -14,7 +14,7 @@ use crate::ports::{self, DEFAULT_LID, HostName, MAX_DEVICES, VirtualHosts};
 
 /// Queue pair numbers are handed out in blocks of this many.
 pub const BLOCK: u32 = 1024;
-const BLOCKS: usize = (MASK_24 / BLOCK) as usize + 1;
+pub const BLOCKS: usize = (MASK_24 / BLOCK) as usize + 1;
 
 #[repr(C)]
 pub struct Directory {

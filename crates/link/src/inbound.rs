@@ -76,6 +76,16 @@ impl Inbound {
         self.consumer().is_some_and(|consumer| consumer.has_record())
     }
 
+    /// The frames that are next in a dedicated ring, up to any other record. None of them is taken.
+    pub fn frames_ahead(&self) -> impl Iterator<Item = (Header, Bytes<'_>)> {
+        let records = self.dedicated.iter().flat_map(|(_, consumer)| consumer.ahead());
+        records.map_while(|(tag, bytes)| {
+            let (header, rest) = bytes.take::<Header>()?;
+            matches!(tag, tag::FRAME | tag::ALIGNED_FRAME)
+                .then(|| (header, rest.split(usize::from(tag) * GAP).1))
+        })
+    }
+
     /// Reads one record. Unless it is the link's own, `deliver` gets it and says whether it took it.
     #[inline(always)]
     pub fn step(

@@ -15,6 +15,7 @@ use cordage_transport::{Access, Attributes, Counter, Mtu, Service, State};
 use crate::bitmap::{self, Bitmap};
 use crate::calls::Quota;
 use crate::directory::BLOCK;
+use crate::introductions::Introductions;
 use crate::latency::{Lasting, Recent};
 use crate::pool::Pool;
 use crate::verdict::Verdict;
@@ -36,6 +37,8 @@ const _: () = assert!(DEDICATED + GATES <= 32);
 pub struct Inbox {
     pub head: Head,
     pub lanes: [Lane; LANES],
+    /// Only an outbox has any.
+    pub introductions: Introductions,
     pub dedicated: [Dedicated; DEDICATED],
     pub keys: [SharedGrant; PUBLISHED_KEYS],
     pub records: [Record; MAX_QUEUE_PAIRS as usize],

@@ -20,6 +20,7 @@ mod door;
 pub mod ethernet;
 pub mod inbound;
 pub mod inbox;
+pub mod introductions;
 pub mod latency;
 pub mod mailbox;
 pub mod names;

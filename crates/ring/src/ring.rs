@@ -273,6 +273,28 @@ impl Consumer {
         is_stamped(self.ring.word(self.tail).load(Ordering::Acquire), self.tail)
     }
 
+    /// The records that [`Consumer::pop`] would give next, none of which is released. They end early at
+    /// anything that is corrupt.
+    pub fn ahead(&self) -> impl Iterator<Item = (u8, Bytes<'_>)> {
+        let (ring, mut next) = (&self.ring, self.tail);
+        let word_at =
+            |at| Some(ring.word(at).load(Ordering::Acquire)).filter(|it| is_stamped(*it, at));
+        std::iter::from_fn(move || {
+            if tag_of(word_at(next)?) == TAG_PAD {
+                next += ring.to_end(next);
+            }
+            let (at, word) = (next, word_at(next)?);
+            let len = word & LEN_MASK;
+            if tag_of(word) == TAG_PAD || footprint(len) > ring.to_end(at) {
+                return None;
+            }
+            next += footprint(len);
+            let start = ring.address(at).wrapping_add(1).cast();
+            // SAFETY: the record ends before the ring does.
+            Some((tag_of(word), unsafe { Bytes::new(start, len as usize) }))
+        })
+    }
+
     /// The same as [`Consumer::pop`], but the record stays first unless `read` also returns true.
     #[inline(always)]
     pub fn pop_if<R>(

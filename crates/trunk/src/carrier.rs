@@ -41,8 +41,8 @@ pub trait Stream: AsFd {
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize>;
 
-    /// Takes as much of `head` and then of `payload` as it can without a copy in between, if any.
-    fn write_through(&mut self, _head: &[u8], _payload: Bytes<'_>) -> io::Result<usize> {
+    /// Takes as much of the parts, in turn, as it can without a copy in between, if any.
+    fn write_through(&mut self, _parts: &[Bytes<'_>]) -> io::Result<usize> {
         Ok(0)
     }
 

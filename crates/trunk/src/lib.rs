@@ -5,6 +5,7 @@
 #![allow(missing_docs, reason = "the insides of the daemon, documented where a name is not enough")]
 
 mod carrier;
+pub mod catalog;
 pub mod certificates;
 pub mod etcd;
 pub mod message;

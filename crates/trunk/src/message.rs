@@ -4,12 +4,16 @@
 //! their receiver, whichever daemon speaks.
 
 use cordage_link::EndpointId;
-use cordage_link::abroad::{Found, Query};
+use cordage_link::abroad::Found;
 use cordage_link::calls::Backlog;
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::Span;
+
 /// The version of the records and messages, which every stream starts with.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
+/// The longest name of a tenant.
+pub const MAX_TENANT: usize = 64;
 
 /// Who is speaking.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,17 +55,21 @@ pub enum Message {
     /// The daemon is stopping.
     Bye,
 
-    /// Comes before any other mention of an endpoint. Its end will be told.
+    /// Comes before any other message about an endpoint. Its end will be told.
     Introduce(EndpointId, Owner),
     /// All its frames have been sent.
     Ended(EndpointId),
-    /// After a break: what has become of these?
+    /// What has become of these? For those that were met before a break, or in the catalog.
     Recall(Vec<EndpointId>),
 
-    /// A one-sided READ of the directory: no process on that host takes part.
-    Read(Query),
-    /// Its answer. For names it comes again, unasked, when they change.
-    Data(Query, Vec<Found>),
+    /// A one-sided READ of the [catalog](crate::catalog).
+    Read(Span),
+    /// Its response: the offset, and the bytes.
+    Data(u32, Vec<u8>),
+    /// What was last read at this offset has changed.
+    Written(u32),
+    /// The host's members of the multicast group with this number, now.
+    Group(u32, Vec<Found>),
 
     /// This many bytes of a flow's records have left the receiver's buffer.
     Credit {

@@ -65,6 +65,12 @@ fn invalid(why: String) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, why)
 }
 
+#[inline]
+fn prefix(kind: u8, len: usize, from: u32, to: u32) -> [[u8; 4]; 3] {
+    debug_assert!(PREFIX + len <= MAX_RECORD);
+    [u32::from(kind) << 24 | len as u32, from, to].map(u32::to_le_bytes)
+}
+
 fn check_greeting(bytes: &[u8]) -> io::Result<bool> {
     match bytes {
         [0x15 | 0x16, 3, ..] => {
@@ -131,15 +137,9 @@ impl Wire {
         PREFIX + len
     }
 
-    fn prefix(&mut self, kind: u8, len: usize, from: u32, to: u32) {
-        debug_assert!(PREFIX + len <= MAX_RECORD);
-        let words = [u32::from(kind) << 24 | len as u32, from, to];
-        self.output.extend_from_slice(words.map(u32::to_le_bytes).as_flattened());
-    }
-
     pub fn say(&mut self, message: &Message) {
         let body = postcard::to_stdvec(message).expect("a message can be encoded");
-        self.prefix(CONTROL, body.len(), 0, 0);
+        self.output.extend_from_slice(prefix(CONTROL, body.len(), 0, 0).as_flattened());
         self.output.extend_from_slice(&body);
     }
 
@@ -150,22 +150,50 @@ impl Wire {
         kind: Kind,
         (from, to): (EndpointId, EndpointId),
         head: &[u8],
-        mut payload: Bytes<'_>,
+        payload: Bytes<'_>,
     ) {
-        self.prefix(kind as u8, head.len() + payload.len(), from.get(), to.get());
+        let prefix = prefix(kind as u8, head.len() + payload.len(), from.get(), to.get());
+        self.output.extend_from_slice(prefix.as_flattened());
         self.output.extend_from_slice(head);
-        if payload.len() >= BULK && self.writable {
+        if payload.len() >= BULK { self.write_through(&[payload]) } else { self.keep(payload) }
+    }
+
+    /// The same for several frames, which leave with one system call.
+    pub fn push_run<'a>(
+        &mut self,
+        (from, to): (EndpointId, EndpointId),
+        frames: impl Iterator<Item = (&'a [u8], Bytes<'a>)>,
+    ) {
+        let front = |len| prefix(Kind::Frame as u8, len, from.get(), to.get());
+        let records: Vec<_> = frames.map(|it| (front(it.0.len() + it.1.len()), it)).collect();
+        let parts = records.iter().flat_map(|(front, (head, payload))| {
+            [front.as_flattened().into(), (*head).into(), *payload]
+        });
+        self.write_through(&parts.collect::<Vec<_>>());
+    }
+
+    /// Offers the stream all that is waiting and then `parts`, and keeps what it leaves.
+    fn write_through(&mut self, parts: &[Bytes<'_>]) {
+        let mut sent = 0;
+        if self.writable {
+            let all = [&[self.output[self.written..].into()], parts].concat();
             // An error is met again by the next flush.
-            let sent =
-                self.stream.write_through(&self.output[self.written..], payload).unwrap_or(0);
+            sent = self.stream.write_through(&all).unwrap_or(0);
             let own = sent.min(self.unsent());
             self.advance(own);
-            self.is_unflushed = true;
-            payload = payload.split(sent - own).1;
+            (sent, self.is_unflushed) = (sent - own, true);
         }
+        for part in parts {
+            self.keep(part.split(sent).1);
+            sent = sent.saturating_sub(part.len());
+        }
+    }
+
+    #[inline]
+    fn keep(&mut self, bytes: Bytes<'_>) {
         let at = self.output.len();
-        self.output.resize(at + payload.len(), 0);
-        Space::from(&mut self.output[at..]).fill(payload);
+        self.output.resize(at + bytes.len(), 0);
+        Space::from(&mut self.output[at..]).fill(bytes);
     }
 
     fn advance(&mut self, sent: usize) {

@@ -7,7 +7,7 @@ use cordage_fabric::{
     Access, CompletionQueue, CompletionQueueOptions, Device, Operation, Options, ProtectionDomain,
     QueuePairOptions, Region, Result, SendFlags, SendRequest, Service, Sge, Status,
 };
-use cordage_testkit::{Cluster, Fabric, example, wait_until};
+use cordage_testkit::{Cluster, Fabric, Signal, example, wait_until};
 
 use crate::figure;
 
@@ -62,7 +62,8 @@ fn ports_and_regions_are_reached_by_name_address_or_lid() {
         assert!(matches!(next(|| bound.pop()), Event::Closed(_)));
     }
     // A message and a hang-up for each connection: there is no handshake.
-    assert_eq!(figure(&cluster[0], "h2", "received_frames"), 6);
+    let frames = figure(&cluster[0], "h2", "received_frames");
+    assert!((6..=6 + cluster[1].total("retries")).contains(&frames), "{frames} frames");
     assert_eq!([refusal("h1", 8), refusal("h9", 7)], [libc::ECONNREFUSED, libc::EHOSTUNREACH]);
     drop(bound);
     wait_until("the port was forgotten", || client.connect("h1", 7, &options).is_err());
@@ -76,6 +77,40 @@ fn ports_and_regions_are_reached_by_name_address_or_lid() {
     assert_eq!(next(|| completions.poll()).status, Status::Success);
     assert_eq!((&text(&ours), region.len()), (b"ok", 4096));
     assert_eq!(client.look_up("h1", "another", &options).unwrap_err().errno(), libc::ENOENT);
+}
+
+#[test]
+fn a_look_up_is_kept_for_new_processes_until_the_name_changes_or_policy_does() {
+    let Some(cluster) = Cluster::start(2, "") else { return };
+    let (server, _) = open(&cluster[0]);
+    let publish = |len| {
+        let region = Arc::new(server.register(len, Access::LOCAL_WRITE).unwrap());
+        region.publish("table", Access::REMOTE_READ).unwrap()
+    };
+    let look_up = |(domain, completions): &(ProtectionDomain, CompletionQueue)| {
+        let found = domain.look_up("h1", "table", &QueuePairOptions::new(Service::Rc, completions));
+        found.map(|region| region.len()).map_err(|error| error.errno())
+    };
+    let published = publish(4096);
+    assert_eq!(look_up(&open(&cluster[1])), Ok(4096));
+
+    // Nothing can be read from a daemon that is stopped.
+    cluster[0].with_daemon(|daemon| daemon.signal(Signal::STOP));
+    let kept = look_up(&open(&cluster[1]));
+    cluster[0].with_daemon(|daemon| daemon.signal(Signal::CONT));
+    assert_eq!(kept, Ok(4096));
+
+    drop(published);
+    let _published = publish(8192);
+    wait_until("the new region was found", || look_up(&open(&cluster[1])) == Ok(8192));
+
+    let policy = |reach| format!("[tenant.a]\nusers = 0\nreach = [{reach}]\n");
+    (0..2).for_each(|index| cluster[index].reload(&cluster.config(index, &policy(""))));
+    let early = open(&cluster[1]);
+    wait_until("its new tenant was known", || look_up(&early) == Ok(8192));
+    let introduced = open(&cluster[1]);
+    cluster[1].reload(&cluster.config(1, &policy("{ tenant = 'self', host = 'local' }")));
+    assert_eq!(look_up(&introduced), Err(libc::EACCES));
 }
 
 #[test]

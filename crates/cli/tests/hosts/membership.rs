@@ -154,6 +154,52 @@ fn etcd_assigns_lids_and_standing_traffic_survives_its_loss() {
 }
 
 #[test]
+fn hosts_with_ipv6_addresses_meet_in_an_etcd_that_asks_for_certificates() {
+    if !have_program("etcd") {
+        return skip("the test needs etcd");
+    }
+    let Some(cluster) = Cluster::network(2) else { return };
+    for (host, number) in cluster.iter().zip(1..) {
+        let words = format!("address add fd00::{number}/64 dev eth0 nodad");
+        host.plain("ip").privileged().words(&words).succeed();
+    }
+    let made = make_cluster(&cluster, "made", "", &[("h1", 0), ("h2", 1)]);
+    let signer = std::fs::read_to_string(made.join("authority.key")).unwrap();
+    let own = cordage_trunk::certificates::new_host(&signer, &cluster.address(0)).unwrap();
+    for (name, text) in [("etcd.pem", own.certificate), ("etcd.key", own.key)] {
+        cluster[0].plain("tee").arg(name).input(text).succeed();
+    }
+    let file = |host: &str, name: &str| made.join(host).join(name).display().to_string();
+    let credentials = |host: &str, prefix: &str| {
+        let [authority, certificate, key] =
+            ["authority.pem", "host.pem", "host.key"].map(|name| file(host, name));
+        format!(
+            "{prefix}authority = '{authority}'\n{prefix}certificate = '{certificate}'\n{prefix}key = '{key}'\n"
+        )
+    };
+    let url = "https://192.0.2.1:2379";
+    let etcd = cluster[0]
+        .plain("etcd")
+        .words(&format!("--listen-client-urls {url} --advertise-client-urls {url} --data-dir etcd"))
+        .words("--heartbeat-interval 10 --election-timeout 100 --client-cert-auth")
+        .args(["--trusted-ca-file", &file("h1", "authority.pem")])
+        .words("--cert-file etcd.pem --key-file etcd.key");
+    let _etcd = etcd.timeout(LIFETIME).spawn();
+    for (index, name) in ["h1", "h2"].into_iter().enumerate() {
+        cluster[index].write_config(&format!(
+            "[cluster]\nname = '{name}'\ntimeout = '60 s'\n{}etcd.servers = ['{url}']\n{}[host.{name}]\naddress = 'fd00::{}'\n",
+            credentials(name, ""),
+            credentials(name, "etcd."),
+            index + 1
+        ));
+        cluster[index].start_daemon();
+    }
+    cluster.wait_for_trunks();
+    assert_eq!(cluster[0].hosts()[0]["address"], "[fd00::2]:7470");
+    between(&cluster, 1, "ibv_rc_pingpong", "-n 10 -s 500000 -e -c").assert_contains("10 iters");
+}
+
+#[test]
 fn thirty_two_hosts_form_a_fabric() {
     let Some(cluster) = Cluster::start(32, "") else { return };
     let pairs = (0..16).map(|index| {

@@ -62,6 +62,22 @@ fn the_connection_manager_crosses() {
 }
 
 #[test]
+fn plain_trunks_and_the_connection_manager_run_on_ipv6() {
+    let Some(cluster) = Cluster::network(2) else { return };
+    for (index, host) in cluster.iter().enumerate() {
+        let words = format!("address add fd00::{}/64 dev eth0 nodad", index + 1);
+        host.plain("ip").privileged().words(&words).succeed();
+        host.write_config(&cluster.config(index, "").replace("192.0.2.", "fd00::"));
+        host.start_daemon();
+    }
+    cluster.wait_for_trunks();
+    let server = listening(&cluster[1], cluster[1].run("rping").words("-s -V -C 10 -a ::"));
+    cluster[0].run("rping").words("-c -V -C 10 -a fd00::2").succeed();
+    server.succeed();
+    assert!(figure(&cluster[0], "h2", "sent_frames") >= 10);
+}
+
+#[test]
 fn a_multicast_reaches_every_host_that_has_joined() {
     let Some(cluster) = Cluster::start(4, "") else { return };
     let mckey = |index: usize| {

@@ -32,8 +32,8 @@ fn strangers_on_a_plain_port_are_refused_by_name() {
 
     for (bytes, why) in [
         ("GET / HTTP/1.1\\r\\n\\r\\n", "what it sent is not cordage's trunk protocol"),
-        ("cordage\\x09", "it speaks version 9 of the trunk protocol, and this host speaks 1"),
-        ("cordage\\x01\\xff\\xff\\xff\\xff12345678", "it sent a malformed record"),
+        ("cordage\\x09", "it speaks version 9 of the trunk protocol, and this host speaks 2"),
+        ("cordage\\x02\\xff\\xff\\xff\\xff12345678", "it sent a malformed record"),
         ("\\x16\\x03\\x01", "it speaks TLS, and this host's trunks are plain"),
     ] {
         send(&cluster, &cluster[2], bytes);
@@ -70,7 +70,7 @@ fn a_wrong_certificate_is_refused_and_a_right_one_names_one_host() {
     );
     stranger.wait_for_output("it refused this host's certificate");
     stranger.kill();
-    send(&cluster, &cluster[1], "cordage\\x01");
+    send(&cluster, &cluster[1], "cordage\\x02");
     first.wait_for_output("refused a trunk from 192.0.2.2: it does not speak TLS");
 
     // A member that gives itself another member's LID.

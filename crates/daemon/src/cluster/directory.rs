@@ -1,7 +1,7 @@
-//! Reading another host's directory, serving reads of this one, and the processes that they name.
+//! Reading another host's directory, showing this one's, and the processes that they name.
 //!
-//! What has been read is kept until it changes, which the other daemon says unasked. Multicast groups are
-//! always told, since a sender has no host to ask.
+//! What has been read is kept until the other daemon says that those bytes have changed. Multicast groups
+//! are always told, since a sender has no host to ask.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -9,13 +9,14 @@ use std::io;
 use cordage_link::EndpointId;
 use cordage_link::abroad::{Found, Query};
 use cordage_link::directory::BLOCK;
-use cordage_link::names::{Name, Space, Ticket};
+use cordage_link::names::{Name, Space, Ticket, port};
 use cordage_policy::config::cluster::Host as Entry;
-use cordage_trunk::message::{Message, Owner};
+use cordage_trunk::catalog::{Layout, Listing, Reading, Span};
+use cordage_trunk::message::{MAX_TENANT, Message, Owner};
 
 use super::host::{Host, URGENT_PAUSE};
 use super::session::{Session, violation};
-use super::{Shared, key_of};
+use super::{Shared, Trunks, key_of};
 use crate::fabric::{Fabric, Refusal};
 use crate::gateway::Origin;
 use crate::{MILLISECOND, log};
@@ -23,11 +24,10 @@ use crate::{MILLISECOND, log};
 /// The most processes of one host that are known, and its most memberships of groups.
 const MAX_VISITORS: usize = 8192;
 const MAX_MEMBERSHIPS: usize = 1024;
-/// The most names that one host is kept informed of. It forgets no name that it is not told about, so
-/// past this it is told that they have all gone.
-const MAX_WATCHED: usize = 4096;
-/// The most answers to one read, and the most ids in one message.
-const MAX_ANSWERS: usize = 1024;
+/// The most offsets at which one host is told of changes. Past this, one of them counts as changed.
+const MAX_WATCHED: usize = 1 << 14;
+/// The most ids in one message.
+const MAX_IDS: usize = 1024;
 /// How long the last frames of a process that has ended wait for their receiver, and how often that is
 /// looked at.
 const LEAVING: u64 = 10_000 * MILLISECOND;
@@ -65,6 +65,66 @@ pub(super) fn owner_of(fabric: &Fabric, id: EndpointId) -> Option<Owner> {
     let member = fabric.members.get(&id).filter(|member| member.lid == fabric.directory.lid())?;
     let tenant = fabric.governor.tenant_of(member.seat).ok()?.1.name.clone();
     Some(Owner { tenant, user: member.uid, process: member.pid })
+}
+
+fn holder(found: &Found) -> io::Result<EndpointId> {
+    EndpointId::new(found.value).ok_or_else(|| violation("a name that nobody holds"))
+}
+
+/// Who holds what other hosts may look for. Bindings that do not listen, XRC domains, and all that belongs
+/// to virtual hosts and to other devices stay on this host.
+fn listings(fabric: &Fabric, query: Query) -> Vec<Listing> {
+    let is_shown = |name: &Name| match name.space {
+        Space::Port => name.flags & port::LISTENING != 0,
+        space => matches!(space, Space::Dial | Space::Region | Space::Socket | Space::Group),
+    };
+    let listing = |id, found| Some(Listing { found, owner: owner_of(fabric, id)? });
+    match query {
+        Query::Block { block, .. } => {
+            let holder = fabric.directory.owner(block * BLOCK);
+            holder.and_then(|id| listing(id, Found::of(id.get()))).into_iter().collect()
+        }
+        Query::Names { space, number, .. } => (fabric.directory.names.find(space, number))
+            .filter(|held| is_shown(&held.name))
+            .filter_map(|held| listing(held.holder, Found::of_name(held.holder, &held.name)))
+            .collect(),
+        Query::Host(_) | Query::Named(_) => Vec::new(),
+    }
+}
+
+impl Trunks {
+    /// Shows what this host's directory now says to a query. Those who have to know are told at once, so
+    /// that it is on its way before the process can tell anybody of a name.
+    pub(super) fn show(&mut self, fabric: &Fabric, query: Query) {
+        let listings = listings(fabric, query);
+        if let Query::Names { space: Space::Group, number, .. } = query {
+            self.tell_sessions(|session| {
+                session.tell_group(number, &listings);
+                true
+            });
+        } else if let Some(offset) = self.shared.catalog.set(query.subject_there(), &listings) {
+            self.tell_sessions(|session| session.note_written(offset));
+        }
+    }
+
+    pub(super) fn show_name(&mut self, fabric: &Fabric, &Name { space, number, .. }: &Name) {
+        self.show(fabric, Query::Names { lid: self.shared.own.lid, space, number });
+    }
+
+    /// The same for all that an endpoint holds, or has held until its end.
+    pub(super) fn show_holdings(&mut self, fabric: &Fabric, id: EndpointId) {
+        for query in self.shared.catalog.blocks_of(self.shared.own.lid, id) {
+            self.show(fabric, query);
+        }
+        let names = fabric.members.get(&id).into_iter().flat_map(|member| member.names.values());
+        names.for_each(|name| self.show_name(fabric, name));
+    }
+
+    fn tell_sessions(&mut self, tell: impl Fn(&mut Session) -> bool) {
+        self.tell_hosts(|host, _| {
+            host.session.as_mut().is_some_and(&tell).then(|| host.send_off()).is_some()
+        });
+    }
 }
 
 impl Visitors {
@@ -116,23 +176,19 @@ impl Session {
         &mut self,
         now: u64,
         fabric: &Fabric,
-        shared: &Shared,
         visitors: &Visitors,
         asked: &[Asked],
     ) {
         self.ping(now);
         let known: Vec<_> = visitors.all.keys().copied().collect();
-        known.chunks(MAX_ANSWERS).for_each(|ids| self.trunk.say(&Message::Recall(ids.into())));
-        asked.iter().for_each(|asked| self.trunk.say(&Message::Read(asked.query)));
+        known.chunks(MAX_IDS).for_each(|ids| self.trunk.say(&Message::Recall(ids.into())));
+        asked.iter().for_each(|asked| self.read(asked.query));
         let names = fabric.members.values().flat_map(|member| member.names.values());
         let groups: BTreeSet<_> =
             names.filter(|it| it.space == Space::Group).map(|it| it.number).collect();
         for number in groups {
-            self.serve_read(
-                fabric,
-                shared,
-                Query::Names { lid: shared.own.lid, space: Space::Group, number },
-            );
+            let query = Query::Names { lid: fabric.directory.lid(), space: Space::Group, number };
+            self.tell_group(number, &listings(fabric, query));
         }
     }
 
@@ -155,62 +211,34 @@ impl Session {
         }
     }
 
-    pub(super) fn serve_read(&mut self, fabric: &Fabric, shared: &Shared, query: Query) {
-        let directory = &fabric.directory;
-        let found: Vec<_> = match query {
-            Query::Block { block, .. } => {
-                let owner = block.checked_mul(BLOCK).and_then(|number| directory.owner(number));
-                owner.map(|id| Found::of(id.get())).into_iter().collect()
-            }
-            Query::Names { space: Space::XrcDomain, .. } | Query::Host(_) | Query::Named(_) => {
-                Vec::new()
-            }
-            Query::Names { space, number, .. } => directory
-                .names
-                .find(space, number)
-                .map(|held| Found::of_name(held.holder, &held.name))
-                .collect(),
-        };
-        let mut present = |found: &Found| {
-            let id = EndpointId::new(found.value);
-            let known = id.and_then(|id| Some((id, owner_of(fabric, id)?)));
-            known.map(|(id, owner)| self.introduce(id, &owner)).is_some()
-        };
-        let found: Vec<_> = found.into_iter().filter(|it| present(it)).take(MAX_ANSWERS).collect();
-        if let Query::Names { space, number, .. } = query
-            && space != Space::Group
-        {
-            self.watch(shared, (space, number), !found.is_empty());
-        }
-        self.trunk.say(&Message::Data(query, found));
+    fn read(&mut self, query: Query) {
+        self.trunk.say(&Message::Read(self.layout.first_read(query.subject_there())));
     }
 
-    fn watch(&mut self, shared: &Shared, name: (Space, u32), is_held: bool) {
-        if !is_held {
-            self.watched.remove(&name);
-        } else if !self.watched.contains(&name) {
-            if self.watched.len() == MAX_WATCHED
-                && let Some(&(space, number)) = self.watched.iter().next()
-            {
-                self.watched.remove(&(space, number));
-                self.trunk.say(&Message::Data(
-                    Query::Names { lid: shared.own.lid, space, number },
-                    Vec::new(),
-                ));
-            }
-            self.watched.insert(name);
+    pub(super) fn serve_read(&mut self, shared: &Shared, span: Span) -> io::Result<()> {
+        let bytes = shared.catalog.read(span);
+        let bytes = bytes.ok_or_else(|| violation("a READ beyond the directory"))?;
+        if self.watched.len() == MAX_WATCHED
+            && let Some(&offset) = self.watched.first()
+        {
+            self.note_written(offset);
         }
+        self.watched.insert(span.offset);
+        self.trunk.say(&Message::Data(span.offset, bytes));
+        self.check_unsent()
     }
 
     /// Returns whether the other host had to be told.
-    pub(super) fn name_changed(&mut self, fabric: &Fabric, shared: &Shared, name: &Name) -> bool {
-        let Name { space, number, .. } = *name;
-        let matters = space == Space::Group || self.watched.contains(&(space, number));
-        matters
-            .then(|| {
-                self.serve_read(fabric, shared, Query::Names { lid: shared.own.lid, space, number })
-            })
-            .is_some()
+    fn note_written(&mut self, offset: u32) -> bool {
+        self.watched.remove(&offset).then(|| self.trunk.say(&Message::Written(offset))).is_some()
+    }
+
+    fn tell_group(&mut self, number: u32, members: &[Listing]) {
+        let members = &members[..members.len().min(MAX_MEMBERSHIPS)];
+        for Listing { found, owner } in members {
+            EndpointId::new(found.value).into_iter().for_each(|id| self.introduce(id, owner));
+        }
+        self.trunk.say(&Message::Group(number, members.iter().map(|it| it.found).collect()));
     }
 }
 
@@ -221,7 +249,7 @@ impl Host {
         if self.is_hopeless() {
             return false;
         }
-        self.session.iter_mut().for_each(|session| session.trunk.say(&Message::Read(query)));
+        self.session.iter_mut().for_each(|session| session.read(query));
         self.asked.push(Asked { asker, query, deadline: now + timeout });
         true
     }
@@ -234,32 +262,73 @@ impl Host {
         self.asked.iter().map(|asked| asked.deadline).min()
     }
 
+    /// Answers the look-up for which these bytes of its catalog were read. The asker, and the table that
+    /// all tenants read, get nothing of them but the answer.
     pub(super) fn take_data(
         &mut self,
         now: u64,
         fabric: &mut Fabric,
         shared: &Shared,
-        query: Query,
-        theirs: Vec<Found>,
+        layout: Layout,
+        (offset, bytes): (u32, &[u8]),
     ) -> io::Result<()> {
-        if query.lid() != Some(self.lid) {
-            return Err(violation("a claim to another host's address"));
-        }
-        let mut found = Vec::new();
-        for answer in theirs {
-            let id = EndpointId::new(answer.value).ok_or_else(|| violation("an empty answer"))?;
-            let proxy = self.visitors.proxy(now, fabric, (shared.index, &self.entry), id)?;
-            found.extend(proxy.map(|proxy| Found { value: proxy.get(), ..answer }));
-        }
-        match query {
-            Query::Names { space: Space::Group, number, .. } => {
-                self.set_group(fabric, number, &found)
+        // Each has its own READ, and the bytes of an earlier one may be too old for it.
+        let is_here = |it: &Asked| layout.first_read(it.query.subject_there()).offset == offset;
+        let Some(place) = self.asked.iter().position(is_here) else { return Ok(()) };
+        let Asked { asker, query, .. } = self.asked[place];
+        let listings = match layout.interpret(query.subject_there(), bytes)? {
+            Reading::Complete(listings) => listings,
+            Reading::Short(span) => {
+                self.session.iter_mut().for_each(|it| it.trunk.say(&Message::Read(span)));
+                return Ok(());
             }
-            _ => fabric.directory.abroad.remember(query, &found),
+        };
+        let mut found = Vec::new();
+        for Listing { found: theirs, owner } in listings {
+            let id = holder(&theirs)?;
+            // Its daemon does not know that it has been met, and is to tell of its end.
+            if let Some(session) = &mut self.session
+                && !self.visitors.all.contains_key(&id)
+            {
+                session.trunk.say(&Message::Recall(vec![id]));
+            }
+            self.note_visitor(now, fabric, id, owner)?;
+            found.extend(self.by_proxy(now, fabric, shared, theirs)?);
         }
-        for asked in self.asked.extract_if(.., |asked| asked.query == query) {
-            fabric.answer_look_up(asked.asker, Some(found.clone()));
+        fabric.directory.abroad.remember(query, &found);
+        if let (Query::Names { .. }, Some(first)) = (query, found.first()) {
+            fabric.note_sought(asker, holder(first)?);
         }
+        self.asked.remove(place);
+        fabric.answer_look_up(asker, Some(found));
+        Ok(())
+    }
+
+    /// An answer as it holds here, unless its holder is refused a proxy.
+    fn by_proxy(
+        &mut self,
+        now: u64,
+        fabric: &mut Fabric,
+        shared: &Shared,
+        theirs: Found,
+    ) -> io::Result<Option<Found>> {
+        let proxy =
+            self.visitors.proxy(now, fabric, (shared.index, &self.entry), holder(&theirs)?)?;
+        Ok(proxy.map(|proxy| Found { value: proxy.get(), ..theirs }))
+    }
+
+    pub(super) fn take_group(
+        &mut self,
+        now: u64,
+        fabric: &mut Fabric,
+        shared: &Shared,
+        (number, theirs): (u32, Vec<Found>),
+    ) -> io::Result<()> {
+        let mut members = Vec::new();
+        for member in theirs {
+            members.extend(self.by_proxy(now, fabric, shared, member)?);
+        }
+        self.set_group(fabric, number, &members);
         Ok(())
     }
 
@@ -300,7 +369,7 @@ impl Host {
             // Under another tenant it is another peer.
             self.end_visitor(now, fabric, id);
         }
-        if self.visitors.len() >= MAX_VISITORS || owner.tenant.len() > 64 {
+        if self.visitors.len() >= MAX_VISITORS || owner.tenant.len() > MAX_TENANT {
             return Err(violation("too many endpoints, or too long a name"));
         }
         if self.visitors.is_empty() {

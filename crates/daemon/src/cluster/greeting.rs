@@ -118,7 +118,7 @@ impl Trunks {
             && let Some((host, shared)) = self.stir(peer.lid)
             && shared.assign(peer.lid, serial, &wire).is_ok()
         {
-            host.receive_guest(now, fabric, shared, (serial, wire), peer.incarnation, purpose);
+            host.receive_guest(now, fabric, (serial, wire), peer.incarnation, purpose);
         }
     }
 

@@ -8,6 +8,7 @@ use cordage_policy::config::cluster::Host as Entry;
 use cordage_ring::Bytes;
 use cordage_transport::frame::Header;
 use cordage_trunk::Wire;
+use cordage_trunk::catalog::Layout;
 use cordage_trunk::message::{Message, Purpose};
 
 use super::directory::{Asked, Visitors};
@@ -141,6 +142,14 @@ impl Host {
         }
     }
 
+    pub(super) fn send_run(&mut self, now: u64, ends: Ends, frames: &[(Header, Bytes<'_>)]) {
+        if let Some(session) = &mut self.session {
+            self.figures.frames_sent += frames.len() as u64;
+            self.figures.bytes_sent += frames.iter().map(|it| it.1.len() as u64).sum::<u64>();
+            session.send_run(now, ends, frames);
+        }
+    }
+
     /// Sends what has been gathered. A failure is met again in the turn.
     #[inline]
     pub(super) fn send_off(&mut self) {
@@ -225,7 +234,7 @@ impl Host {
     }
 
     #[cold]
-    fn follow_attempt(&mut self, now: u64, fabric: &mut Fabric, shared: &mut Shared) {
+    fn follow_attempt(&mut self, now: u64, fabric: &mut Fabric, shared: &Shared) {
         let Some(attempt) = &mut self.attempt else { return };
         let answer = match attempt.wire.exchange() {
             Ok(None) => return,
@@ -250,13 +259,7 @@ impl Host {
                 Ok(incarnation),
                 Some(Attempt { serial, wire, purpose: Purpose::Trunk { session }, .. }),
             ) => {
-                self.establish(
-                    now,
-                    fabric,
-                    shared,
-                    Session::new(session, serial, wire),
-                    incarnation,
-                );
+                self.establish(now, fabric, Session::new(session, serial, wire, incarnation));
             }
             (Ok(_), _) => (self.next_attempt, self.due) = (now + shared.timeout, now),
             (Err(why), _) => self.fail(now, fabric, &why),
@@ -281,20 +284,13 @@ impl Host {
         &mut self,
         now: u64,
         fabric: &mut Fabric,
-        shared: &mut Shared,
         (serial, wire): (u32, Wire),
         incarnation: u64,
         purpose: Purpose,
     ) {
         match (purpose, &mut self.session) {
             (Purpose::Trunk { session }, _) => {
-                self.establish(
-                    now,
-                    fabric,
-                    shared,
-                    Session::new(session, serial, wire),
-                    incarnation,
-                );
+                self.establish(now, fabric, Session::new(session, serial, wire, incarnation));
             }
             (Purpose::Flow { session: id, serial: name }, Some(session)) if session.id == id => {
                 session.offer(now, name, (serial, wire));
@@ -316,19 +312,13 @@ impl Host {
         }
     }
 
-    fn establish(
-        &mut self,
-        now: u64,
-        fabric: &mut Fabric,
-        shared: &mut Shared,
-        mut session: Session,
-        incarnation: u64,
-    ) {
+    fn establish(&mut self, now: u64, fabric: &mut Fabric, mut session: Session) {
+        let Layout(incarnation) = session.layout;
         self.break_off(now, fabric, "it has dialled again");
         if self.incarnation.replace(incarnation) != Some(incarnation) {
             self.end_visitors(now, fabric);
         }
-        session.begin(now, fabric, shared, &self.visitors, &self.asked);
+        session.begin(now, fabric, &self.visitors, &self.asked);
         (self.session, self.attempt, self.forget_at, self.failures) =
             (Some(session), None, None, 0);
         (self.due, self.figures.connects) = (now, self.figures.connects + 1);

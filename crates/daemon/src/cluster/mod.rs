@@ -23,6 +23,7 @@ use cordage_policy::Seat;
 use cordage_policy::config::cluster::{Cluster, Host as Entry};
 use cordage_ring::Bytes;
 use cordage_transport::frame::Header;
+use cordage_trunk::catalog::{Catalog, Layout};
 use cordage_trunk::message::{Identity, Message, Owner};
 use cordage_trunk::{Carrier, Wire};
 use rustix::event::Timespec;
@@ -52,6 +53,7 @@ struct Shared {
     timeout: u64,
     /// The owners of the local endpoints that have sent to other hosts.
     owners: BTreeMap<EndpointId, Owner>,
+    catalog: Catalog,
 }
 
 impl Shared {
@@ -109,8 +111,18 @@ impl Trunks {
         let own =
             Identity { name: cluster.name.clone(), lid: membership.lid(), incarnation: random() };
         let (timeout, owners) = (cluster.timeout_ms * MILLISECOND, BTreeMap::new());
+        let catalog = Catalog::new(Layout(own.incarnation));
         Ok(Self {
-            shared: Shared { index: 0, own, carrier, poller, last_serial: 0, timeout, owners },
+            shared: Shared {
+                index: 0,
+                own,
+                carrier,
+                poller,
+                last_serial: 0,
+                timeout,
+                owners,
+                catalog,
+            },
             hosts: BTreeMap::new(),
             active: Vec::new(),
             due: 0,
@@ -246,6 +258,18 @@ impl Gateway for Trunks {
         }
     }
 
+    fn takes_run(&mut self, way: &Way) -> bool {
+        self.along(way).is_some_and(|(host, _, ends)| {
+            host.session.as_mut().is_some_and(|session| session.takes_run(ends))
+        })
+    }
+
+    fn send_run(&mut self, now: u64, way: &Way, frames: &[(Header, Bytes<'_>)]) {
+        if let Some((host, _, ends)) = self.along(way) {
+            host.send_run(now, ends, frames);
+        }
+    }
+
     fn backlog(&mut self, now: u64, way: &Way) -> Backlog {
         let session = self
             .along(way)
@@ -278,15 +302,15 @@ impl Gateway for Trunks {
     }
 
     fn name_changed(&mut self, fabric: &Fabric, name: &Name) {
-        // At once, so that it is on its way before the process can tell anybody of the name.
-        self.tell_hosts(|host, shared| {
-            let is_told =
-                host.session.as_mut().is_some_and(|it| it.name_changed(fabric, shared, name));
-            is_told.then(|| host.send_off()).is_some()
-        });
+        self.show_name(fabric, name);
     }
 
-    fn endpoint_ended(&mut self, now: u64, _: &mut Fabric, id: EndpointId) {
+    fn block_claimed(&mut self, fabric: &Fabric, block: u32) {
+        self.show(fabric, Query::Block { lid: self.shared.own.lid, block });
+    }
+
+    fn endpoint_ended(&mut self, now: u64, fabric: &mut Fabric, id: EndpointId) {
+        self.show_holdings(fabric, id);
         self.shared.owners.remove(&id);
         self.tell_hosts(|host, _| {
             host.session.as_mut().is_some_and(|it| it.endpoint_ended(now, id))
@@ -301,6 +325,7 @@ impl Gateway for Trunks {
             self.tell_hosts(|host, shared| {
                 host.session.as_mut().is_some_and(|it| it.reintroduce(shared, id))
             });
+            self.show_holdings(fabric, id);
         }
         if let Some(cluster) = &fabric.governor.config().cluster {
             self.shared.timeout = cluster.timeout_ms * MILLISECOND;

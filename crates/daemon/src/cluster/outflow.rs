@@ -174,6 +174,20 @@ impl Session {
         }
     }
 
+    /// Only a stream of its own does, since that has no window to keep to.
+    pub(super) fn takes_run(&mut self, ends: Ends) -> bool {
+        let own = self.outflows.all.get_mut(&ends).and_then(Outflow::own);
+        own.is_some_and(|wire| wire.unsent() < GATHER)
+    }
+
+    pub(super) fn send_run(&mut self, now: u64, ends: Ends, frames: &[(Header, Bytes<'_>)]) {
+        let Some(flow) = self.outflows.all.get_mut(&ends) else { return };
+        flow.last_sent = now;
+        if let Some(wire) = flow.own() {
+            wire.push_run(ends, frames.iter().map(|(header, bytes)| (header.as_bytes(), *bytes)));
+        }
+    }
+
     /// What the other host last said of a flow. It is asked again, behind the flow's frames.
     pub(super) fn backlog(&mut self, now: u64, shared: &Shared, ends: Ends) -> Backlog {
         self.room(shared, ends);

@@ -1,11 +1,11 @@
 //! One connection of a trunk, and everything that ends with it.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 
 use cordage_link::EndpointId;
-use cordage_link::names::Space;
+use cordage_trunk::catalog::Layout;
 use cordage_trunk::message::Message;
 use cordage_trunk::{Record, Wire};
 
@@ -34,9 +34,11 @@ pub(super) struct Session {
     unanswered: Option<u64>,
     pub(super) least_round_trip: Option<u64>,
 
-    /// The local endpoints that the other host knows, and the names that it has read, by space and number.
+    /// That of the other host's catalog.
+    pub(super) layout: Layout,
+    /// The local endpoints that the other host knows, and the offsets at which it has read.
     pub(super) introduced: BTreeSet<EndpointId>,
-    pub(super) watched: HashSet<(Space, u32)>,
+    pub(super) watched: BTreeSet<u32>,
     pub(super) outflows: Outflows,
     pub(super) inflows: Inflows,
     /// The streams that the other host has dialled for flows, by its names for them.
@@ -48,7 +50,7 @@ pub(super) fn violation(what: &str) -> io::Error {
 }
 
 impl Session {
-    pub(super) fn new(id: u64, serial: u32, trunk: Wire) -> Self {
+    pub(super) fn new(id: u64, serial: u32, trunk: Wire, incarnation: u64) -> Self {
         Self {
             id,
             serial,
@@ -58,8 +60,9 @@ impl Session {
             pinged: 0,
             unanswered: None,
             least_round_trip: None,
+            layout: Layout(incarnation),
             introduced: BTreeSet::new(),
-            watched: HashSet::new(),
+            watched: BTreeSet::new(),
             outflows: Outflows::default(),
             inflows: Inflows::default(),
             offered: BTreeMap::new(),
@@ -121,6 +124,13 @@ impl Session {
         self.age_outflows(now);
         self.trunk.flush()?;
         Ok((self.pinged + period).min(self.unanswered.map_or(u64::MAX, |since| since + timeout)))
+    }
+
+    pub(super) fn check_unsent(&self) -> io::Result<()> {
+        match self.trunk.unsent() > MAX_UNSENT {
+            true => Err(io::Error::other("it does not read")),
+            false => Ok(()),
+        }
     }
 
     /// Forgets a local endpoint, and returns whether the other host had known it.
@@ -185,9 +195,7 @@ impl Host {
         let Some(session) = &mut self.session else { return Ok(true) };
         moved |= session.tend_outflows(now, shared, (&self.entry, self.lid), &mut self.figures);
         session.trunk.flush()?;
-        if session.trunk.unsent() > MAX_UNSENT {
-            return Err(io::Error::other("it does not read"));
-        }
+        session.check_unsent()?;
         Ok(moved | session.has_made_room())
     }
 
@@ -221,8 +229,18 @@ impl Host {
                 session.inflows.abandon(serial);
             }
             Message::Recall(ids) => ids.into_iter().for_each(|id| session.recall(fabric, id)),
-            Message::Read(query) => session.serve_read(fabric, shared, query),
-            Message::Data(query, found) => self.take_data(now, fabric, shared, query, found)?,
+            Message::Read(span) => session.serve_read(shared, span)?,
+            Message::Data(offset, bytes) => {
+                let layout = session.layout;
+                self.take_data(now, fabric, shared, layout, (offset, &bytes))?;
+            }
+            Message::Written(offset) => {
+                let is_there = |subject| session.layout.first_read(subject).offset == offset;
+                fabric.directory.abroad.forget_subjects(self.lid, is_there);
+            }
+            Message::Group(number, found) => {
+                self.take_group(now, fabric, shared, (number, found))?
+            }
             Message::Introduce(id, owner) => self.note_visitor(now, fabric, id, owner)?,
             Message::Ended(id) => self.note_end(now, fabric, id),
             Message::Bye => {

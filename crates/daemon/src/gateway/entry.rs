@@ -24,6 +24,10 @@ const BUSY: usize = 64;
 const PERIOD: u64 = 1000 * MILLISECOND;
 /// A reader that claims to be polling, and has left a frame unread for this long, is woken all the same.
 const STALE_LEASE: u64 = 30_000;
+/// In the middle of a long message a reader is woken only once this much is unread, or after this long.
+/// Each wake-up costs two switches and an acknowledgement.
+const WAKE_BYTES: u64 = inbox::DEDICATED_BYTES as u64 / 2;
+const WAKE_DELAY: u64 = 100_000;
 /// The payload of each piece of a frame that is too large for a lane.
 const PIECE: usize = Mtu::B4096.bytes() as usize;
 
@@ -45,8 +49,8 @@ struct Entry {
     /// A lane is claimed for the first frame that policy lets pass, so a stranger can take none.
     has_lane: bool,
     heat: usize,
-    /// Something has been pushed since its reader was last told.
-    is_fresh: bool,
+    /// When its reader is to be told of what has been pushed, at the latest.
+    tell_by: Option<u64>,
     is_tended: bool,
     /// When to see whether this much has been read.
     check: Option<(u64, u64)>,
@@ -179,7 +183,11 @@ impl Entry {
         {
             self.target.ring();
         }
-        if std::mem::take(&mut self.is_fresh) || moved {
+        let (written, read) =
+            self.tell_by.filter(|time| now < *time).map_or((0, 0), |_| self.link.progress());
+        if self.tell_by.take_if(|time| now >= *time || written - read >= WAKE_BYTES).is_some()
+            || moved
+        {
             self.link.notify();
             if self.check.is_none() && self.target.is_attended() {
                 self.check = Some((crate::now() + STALE_LEASE, self.link.progress().0));
@@ -196,8 +204,12 @@ impl Entries {
     }
 
     pub(super) fn deadline(&self) -> Option<u64> {
-        let checks = self.tended.iter().filter_map(|key| self.all[key].check);
-        checks.map(|(time, _)| time).chain(self.ageing).min()
+        let checks = self
+            .tended
+            .iter()
+            .map(|key| &self.all[key])
+            .flat_map(|entry| [entry.check.map(|(time, _)| time), entry.tell_by]);
+        checks.flatten().chain(self.ageing).min()
     }
 
     pub(super) fn progress(&self, from: EndpointId, to: EndpointId) -> Progress {
@@ -238,17 +250,25 @@ impl Fabric {
             let opened = self.open_entry(from, to);
             return opened.map_or(Arrived::Done, |()| self.arrive(now, from, to, header, bytes));
         };
-        entry.is_fresh = true;
+        self.gateways.vigil.is_due = false;
         if !std::mem::replace(&mut entry.is_tended, true) {
             tended.push((from, to));
             ageing.get_or_insert(now + PERIOD);
         }
-        entry.pass((&self.authority, from), now, header, bytes)
+        let arrived = entry.pass((&self.authority, from), now, header, bytes);
+        let may_wait = header
+            .is_some_and(|it| !it.flags.intersects(Flags::LAST | Flags::ACK_REQUEST))
+            && bytes.len() >= PIECE
+            && arrived == Arrived::Done
+            && entry.link.has_dedicated();
+        entry.tell_by = if may_wait { entry.tell_by.or(Some(now + WAKE_DELAY)) } else { Some(0) };
+        arrived
     }
 
     #[cold]
     fn open_entry(&mut self, from: EndpointId, to: EndpointId) -> Option<()> {
         let terms = self.terms(from, to)?;
+        self.introduce(to, from);
         let member = self.members.get_mut(&to)?;
         member.met.insert(from);
         let entry = Entry {
@@ -257,7 +277,7 @@ impl Fabric {
             link: Outbound::default(),
             has_lane: false,
             heat: 0,
-            is_fresh: false,
+            tell_by: None,
             is_tended: false,
             check: None,
         };
@@ -276,7 +296,8 @@ impl Fabric {
         entries.tended.retain(|key| {
             entries.all.get_mut(key).is_some_and(|entry| {
                 moved |= entry.tend(now);
-                entry.is_tended = entry.check.is_some() || entry.link.has_kept();
+                entry.is_tended =
+                    entry.check.is_some() || entry.tell_by.is_some() || entry.link.has_kept();
                 entry.is_tended
             })
         });

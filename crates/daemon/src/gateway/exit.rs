@@ -21,6 +21,10 @@ use crate::route::Rest;
 /// What one visit sends at most: this many small frames, or four of the largest.
 const BUDGET: usize = 256;
 const BYTES_AS_FRAME: usize = 512;
+/// A frame with this much payload starts a run, which has at most so many frames, or seven of the largest.
+const BULK: usize = 16 << 10;
+const RUN: usize = 32;
+const RUN_BUDGET: usize = 448;
 
 type Key = (EndpointId, EndpointId);
 
@@ -33,6 +37,8 @@ struct Exit {
     uplink: Inbound,
     rest: Rest,
     is_busy: bool,
+    /// Its last visit sent little, and left its sender with no more to send.
+    was_brief: bool,
     /// When it last sent, which orders a tenant's exits.
     last_turn: u64,
     /// The frames that it has taken, and the times that the way out has made it wait.
@@ -73,6 +79,46 @@ impl Exit {
         Ok(true)
     }
 
+    /// Hands over the frames that are next, if they are bulk, while they are still in the outbox. Returns
+    /// how many are then to be passed over, and why the one after them has to wait.
+    fn send_run(
+        &self,
+        now: u64,
+        (gateway, authority): (&mut dyn Gateway, &Authority),
+        shares: &mut Shares,
+        relayed: &mut u64,
+    ) -> Option<(usize, Rest)> {
+        let mut frames = self.uplink.frames_ahead().take(RUN).peekable();
+        frames.peek().filter(|(_, bytes)| bytes.len() >= BULK && gateway.takes_run(&self.way))?;
+        let (mut run, mut budget, mut judged, mut rest) =
+            (Vec::new(), RUN_BUDGET, 0, Rest::Unfinished);
+        for (header, bytes) in frames {
+            if budget == 0 || bytes.len() > DEDICATED_PAYLOAD || shares.allowed_at(self.claim) > now
+            {
+                break;
+            }
+            let frame = Frame::Transport { header: &header, payload: bytes.len() as u32 };
+            match authority.judge_passage(now, &self.terms.crossing, self.terms.passage, &frame) {
+                Verdict::Pass => {
+                    shares.charge(now, self.claim, size_of::<Header>() + bytes.len());
+                    *relayed += bytes.len() as u64;
+                    run.push((header, bytes));
+                }
+                Verdict::Wait(until) => {
+                    rest = Rest::Throttled(until);
+                    break;
+                }
+                Verdict::Drop(_) => {}
+            }
+            (judged, budget) =
+                (judged + 1, budget.saturating_sub(1 + bytes.len() / BYTES_AS_FRAME));
+        }
+        if !run.is_empty() {
+            gateway.send_run(now, &self.way, &run);
+        }
+        (judged > 0 || rest != Rest::Unfinished).then_some((judged, rest))
+    }
+
     /// Sends a batch, and returns whether it took anything.
     fn visit(
         &mut self,
@@ -81,8 +127,50 @@ impl Exit {
         (gateway, authority): (&mut (dyn Gateway + 'static), &Authority),
         shares: &mut Shares,
     ) -> bool {
-        let (mut budget, before) = (BUDGET, self.taken);
-        self.rest = loop {
+        let (before, relayed) = (self.taken, member.relayed_bytes);
+        let run = self.send_run(now, (gateway, authority), shares, &mut member.relayed_bytes);
+        self.rest = match run {
+            Some((judged, rest)) => {
+                (0..judged).for_each(|_| _ = Self::take(&mut self.uplink, member, |_| true));
+                self.taken += judged as u64;
+                rest
+            }
+            None => self.send_each(now, member, (gateway, authority), shares),
+        };
+        let has_more = self.uplink.take_waiter();
+        if has_more {
+            member.door.notify();
+        }
+        self.was_brief =
+            !has_more && self.rest == Rest::Empty && member.relayed_bytes < relayed + BULK as u64;
+        self.taken != before
+    }
+
+    /// Reads a record, and returns whether there was one that `deliver` did not leave.
+    #[inline(always)]
+    fn take(
+        uplink: &mut Inbound,
+        member: &Member,
+        deliver: impl FnOnce(Arrival<'_>) -> bool,
+    ) -> bool {
+        match uplink.step(&member.outbox.inbox, deliver) {
+            Step::Empty | Step::Held => return false,
+            Step::Demoted(slot) => member.outbox.free_dedicated(slot),
+            _ => {}
+        }
+        true
+    }
+
+    #[inline]
+    fn send_each(
+        &mut self,
+        now: u64,
+        member: &mut Member,
+        (gateway, authority): (&mut dyn Gateway, &Authority),
+        shares: &mut Shares,
+    ) -> Rest {
+        let mut budget = BUDGET;
+        loop {
             if budget == 0 {
                 break Rest::Unfinished;
             }
@@ -91,7 +179,7 @@ impl Exit {
                 break Rest::Unfinished;
             }
             let (mut held, mut len) = (Rest::Empty, 0);
-            let step = self.uplink.step(&member.outbox.inbox, |arrival| {
+            let is_taken = Self::take(&mut self.uplink, member, |arrival| {
                 let (header, bytes) = match arrival {
                     Arrival::Frame(header, payload) => (Some(header), payload),
                     Arrival::Management(bytes) => (None, bytes),
@@ -107,19 +195,13 @@ impl Exit {
                 }
                 held == Rest::Empty
             });
-            match step {
-                Step::Empty | Step::Held => break held,
-                Step::Demoted(slot) => member.outbox.free_dedicated(slot),
-                _ => {}
+            if !is_taken {
+                break held;
             }
             self.taken += 1;
             member.relayed_bytes += len as u64;
             budget = budget.saturating_sub(1 + len / BYTES_AS_FRAME);
-        };
-        if self.uplink.take_waiter() {
-            member.door.notify();
         }
-        self.taken != before
     }
 }
 
@@ -197,6 +279,7 @@ impl Fabric {
             claim: self.claim_of(&self.members[&from])?,
             rest: Rest::Empty,
             is_busy: false,
+            was_brief: false,
             last_turn: 0,
             taken: 0,
             paced: 0,
@@ -210,7 +293,7 @@ impl Fabric {
 
     /// Gives the busy exits their turns, in the order of their tenants' claims.
     pub(super) fn visit_exits(&mut self, now: u64) -> bool {
-        let Gateways { exits: Exits { all, busy, shares }, served, .. } = &mut self.gateways;
+        let Gateways { exits: Exits { all, busy, shares }, served, vigil, .. } = &mut self.gateways;
         if busy.len() > 1 {
             busy.sort_by_cached_key(|key| (shares.rank(all[key].claim), all[key].last_turn));
         }
@@ -228,6 +311,7 @@ impl Fabric {
                 (exit.rest, exit.paced) = (Rest::Unfinished, exit.paced + 1);
             } else if let Some(member) = self.members.get_mut(&key.0) {
                 if exit.visit(now, member, (&mut *served[exit.gateway], &self.authority), shares) {
+                    vigil.is_due = exit.was_brief;
                     (exit.last_turn, member.warm) = (now, member.warm.map(|_| now));
                     if !std::mem::replace(&mut led[class], true) {
                         shares.lead(exit.claim, rank);

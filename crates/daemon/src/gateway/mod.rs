@@ -6,9 +6,11 @@
 
 mod entry;
 mod exit;
+mod introduce;
 mod shares;
+mod vigil;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering;
 
@@ -18,13 +20,12 @@ use cordage_link::calls::{Backlog, Reply};
 use cordage_link::ethernet::Path;
 use cordage_link::names::Name;
 use cordage_link::status::Snapshot;
-use cordage_policy::tables::allow;
 use cordage_policy::{Crossing, Identity, Passage, Seat};
 use cordage_ring::Bytes;
 use cordage_transport::frame::Header;
 
 pub(crate) use self::entry::Arrived;
-use self::{entry::Entries, exit::Exits};
+use self::{entry::Entries, exit::Exits, vigil::Vigil};
 use crate::fabric::{Fabric, Refusal};
 
 /// Proxies leave a quarter of the seats to this host's own processes.
@@ -70,6 +71,16 @@ pub(crate) trait Gateway {
     /// Takes a frame for which it has room, or without a header a management datagram.
     fn send(&mut self, now: u64, way: &Way, header: Option<&Header>, bytes: Bytes<'_>);
 
+    /// Whether it can take a [run](Gateway::send_run) now.
+    fn takes_run(&mut self, _way: &Way) -> bool {
+        false
+    }
+
+    /// Takes several frames of bulk, which it may send from where they are with one call.
+    fn send_run(&mut self, now: u64, way: &Way, frames: &[(Header, Bytes<'_>)]) {
+        frames.iter().for_each(|(header, bytes)| self.send(now, way, Some(header), *bytes));
+    }
+
     /// What it has on its way in either direction. A requester asks when its timeout has run out.
     fn backlog(&mut self, _now: u64, _way: &Way) -> Backlog {
         Backlog::default()
@@ -93,6 +104,9 @@ pub(crate) trait Gateway {
 
     /// A name has been put in this host's table, or taken out.
     fn name_changed(&mut self, _fabric: &Fabric, _name: &Name) {}
+
+    /// A local endpoint has been given a block of queue pair numbers.
+    fn block_claimed(&mut self, _fabric: &Fabric, _block: u32) {}
 
     /// A local endpoint has ended, and all its frames have been sent.
     fn endpoint_ended(&mut self, _now: u64, _fabric: &mut Fabric, _id: EndpointId) {}
@@ -140,6 +154,9 @@ pub(crate) struct Gateways {
     last_proxy: u32,
     exits: Exits,
     entries: Entries,
+    vigil: Vigil,
+    /// The proxies that hold the names which were last looked up, the latest first.
+    sought: VecDeque<EndpointId>,
     /// The replies that endpoints are waiting for.
     pub(crate) answers: Vec<(EndpointId, Reply)>,
 }
@@ -195,15 +212,6 @@ impl Fabric {
 
     pub(crate) fn set_process(&mut self, id: EndpointId, user: u32, process: u32) {
         self.gateways.proxies.entry(id).and_modify(|proxy| proxy.process = Some((user, process)));
-    }
-
-    /// Who a proxy is, if policy lets anything pass between it and the asker.
-    pub(crate) fn identify_proxy(&self, asker: EndpointId, id: EndpointId) -> Option<Reply> {
-        let (proxy, passage) = (self.gateways.proxies.get(&id)?, self.terms(asker, id)?.passage);
-        let (user, process) = proxy.process.filter(|_| passage.forth | passage.back != 0)?;
-        let tenant = self.governor.tenant_of(proxy.seat).ok()?.1.name.clone();
-        let (is_reachable, may_read) = (passage.forth != 0, passage.back & allow::READ != 0);
-        Some(Reply::Identity { user, process, tenant, is_reachable, may_read })
     }
 
     /// Ends a proxy. To those who have met it, that is the end of a process.
@@ -316,6 +324,10 @@ impl Fabric {
         self.each_gateway(|gateway, fabric| gateway.name_changed(fabric, name));
     }
 
+    pub(crate) fn announce_block(&mut self, block: u32) {
+        self.each_gateway(|gateway, fabric| gateway.block_claimed(fabric, block));
+    }
+
     /// Has an endpoint's exits looked at once more, now that it has left.
     pub(crate) fn flush_exits(&mut self, id: EndpointId) {
         self.gateways.exits.stir(id);
@@ -332,6 +344,7 @@ impl Fabric {
     pub(crate) fn review_gateways(&mut self, now: u64, moved: &[Seat]) {
         self.review_exits();
         self.review_entries();
+        self.withdraw_introductions();
         self.each_gateway(|gateway, fabric| gateway.review(now, fabric, moved));
     }
 }

@@ -170,7 +170,7 @@ impl Server {
     }
 
     fn run(&mut self) -> Result<()> {
-        let (mut awake_until, mut no_spin_until) = (0, 0);
+        let (mut awake_until, mut no_spin_until, mut has_yielded) = (0, 0, false);
         while !self.stopping {
             let mut time = now();
             for _ in 0..PASSES {
@@ -178,8 +178,14 @@ impl Server {
                     awake_until = if time < no_spin_until { 0 } else { time + SPIN };
                 }
                 if time >= awake_until {
+                    has_yielded = false;
                     break;
                 }
+                // A daemon that has just woken may have taken the core from a program with work to do.
+                if has_yielded {
+                    self.fabric.keep_vigil();
+                }
+                has_yielded = true;
                 // Whoever has just been sent something may need this very core to answer.
                 let before = now();
                 std::thread::yield_now();

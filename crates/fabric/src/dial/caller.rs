@@ -50,7 +50,8 @@ impl Endpoint {
         if let Some(known) = peer.acquaintance.lock().clone().filter(suffices) {
             return Some(known);
         }
-        let (reply, _) = self.fabric.daemon()?.call(&Request::Identify(peer.id)).ok()?;
+        let ask = || Some(self.fabric.daemon()?.call(&Request::Identify(peer.id)).ok()?.0);
+        let reply = self.introduction(peer.id).or_else(ask)?;
         let Reply::Identity { user, process, tenant, is_reachable, may_read } = reply else {
             return None;
         };

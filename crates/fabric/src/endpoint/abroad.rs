@@ -1,6 +1,7 @@
 //! Finding what is on other hosts. The daemon reads their directories, and shows what it has read in ours.
 
 use std::net::IpAddr;
+use std::sync::atomic::Ordering;
 
 use cordage_link::EndpointId;
 use cordage_link::abroad::{Found, Query};
@@ -15,6 +16,25 @@ use super::Endpoint;
 pub(crate) struct Unreachable;
 
 impl Endpoint {
+    /// Who a proxy is, if the daemon has said so unasked. Whatever it says holds until a reload withdraws it.
+    pub(crate) fn introduction(&self, id: EndpointId) -> Option<Reply> {
+        self.outbox.as_ref().filter(|_| id.is_proxy())?.inbox.introductions.read(id)
+    }
+
+    /// In a cluster, whose daemon gives a block of numbers unasked, maps the pages that a first contact
+    /// touches. Each would otherwise be a fault of its own.
+    pub(super) fn prepare_for_abroad(&self) {
+        let is_equipped = self.inbox.head.blocks[0].load(Ordering::Acquire) != 0;
+        let Some(outbox) = self.outbox.as_ref().filter(|_| is_equipped) else { return };
+        for inbox in [&outbox.inbox, &self.inbox] {
+            let _ = inbox.populate(&inbox.head);
+            let _ = inbox.populate(&inbox.lanes[0].data[..64]);
+        }
+        let _ = outbox.inbox.populate(&outbox.inbox.introductions);
+        let _ = self.inbox.populate(&self.inbox.records[..1]);
+        self.fabric.directory.abroad.touch();
+    }
+
     /// The endpoint that has a queue pair number behind a port.
     pub(crate) fn owner_at(&self, lid: u16, number: u32) -> Option<EndpointId> {
         if let Some(wire) = &self.wire {

@@ -169,6 +169,7 @@ impl Attachment {
         });
         let mut attachment = Self { endpoint, thread: None };
         attachment.introduce();
+        attachment.prepare_for_abroad();
         attachment.inbox.head.card.set(options.card.as_deref().unwrap_or_default());
         attachment.inbox.head.pool.set_budget(options.pool);
         attachment.thread = Some(thread::spawn(attachment.endpoint.clone())?);

@@ -71,10 +71,10 @@ impl Endpoint {
     fn allocate_number(&self) -> Result<(u32, usize)> {
         let mut allocator = self.numbers.allocator.lock();
         let index = if allocator.free.len() < RESTING && allocator.used < MAX_QUEUE_PAIRS as usize {
-            if allocator.used.is_multiple_of(BLOCK as usize) {
-                let block = self.fabric.claim_block(self.id)?;
-                let place = &self.inbox.head.blocks[allocator.used / BLOCK as usize];
-                place.store(block, Ordering::Release);
+            // A daemon may have given the first block unasked.
+            let place = &self.inbox.head.blocks[allocator.used / BLOCK as usize];
+            if place.load(Ordering::Acquire) == 0 {
+                place.store(self.fabric.claim_block(self.id)?, Ordering::Release);
             }
             allocator.used += 1;
             allocator.used - 1

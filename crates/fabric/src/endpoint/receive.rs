@@ -66,7 +66,8 @@ struct Reader {
 }
 
 pub(super) struct Readers {
-    by_lane: Table<Lock<Option<Reader>>>,
+    /// A reader is large, and a first frame waits for its chunk's pages.
+    by_lane: Table<Lock<Option<Reader>>, 8>,
     /// The dedicated rings in use, and the lane of each. They are looked at on every poll.
     active: AtomicU32,
     lane_of: [AtomicU32; DEDICATED + GATES],

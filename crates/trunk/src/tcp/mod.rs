@@ -101,8 +101,6 @@ impl Carrier for Tcp {
 
 struct Plain {
     socket: TcpStream,
-    /// The last write has told the kernel to wait for more.
-    is_corked: bool,
 }
 
 impl Plain {
@@ -113,7 +111,7 @@ impl Plain {
         unsafe {
             libc::setsockopt(socket.as_raw_fd(), level, name, std::ptr::from_ref(&UNSENT).cast(), 4)
         };
-        Ok(Self { socket, is_corked: false })
+        Ok(Self { socket })
     }
 }
 
@@ -129,28 +127,26 @@ impl Stream for Plain {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let sent = net::send(&self.socket, bytes, SendFlags::NOSIGNAL)?;
-        self.is_corked = false;
-        Ok(sent)
+        Ok(net::send(&self.socket, bytes, SendFlags::NOSIGNAL)?)
     }
 
-    fn write_through(&mut self, head: &[u8], payload: Bytes<'_>) -> io::Result<usize> {
-        let part =
-            |start: *const u8, iov_len| libc::iovec { iov_base: start.cast_mut().cast(), iov_len };
-        let mut parts = [part(head.as_ptr(), head.len()), part(payload.as_ptr(), payload.len())];
-        self.is_corked = true;
-        // SAFETY: zero is a valid header. The kernel only reads the two parts, which are readable.
+    fn write_through(&mut self, parts: &[Bytes<'_>]) -> io::Result<usize> {
+        let part = |it: &Bytes<'_>| libc::iovec {
+            iov_base: it.as_ptr().cast_mut().cast(),
+            iov_len: it.len(),
+        };
+        let mut parts: Vec<_> = parts.iter().map(part).collect();
+        // SAFETY: zero is a valid header. The kernel only reads the parts, which are readable.
         let sent = unsafe {
             let mut message: libc::msghdr = std::mem::zeroed();
-            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
-            libc::sendmsg(self.socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL | libc::MSG_MORE)
+            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
+            libc::sendmsg(self.socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
         };
         usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        // Setting the option sends what is waiting (tcp(7)).
-        if std::mem::take(&mut self.is_corked) { self.socket.set_nodelay(true) } else { Ok(()) }
+        Ok(())
     }
 
     fn source(&self) -> Option<SocketAddr> {

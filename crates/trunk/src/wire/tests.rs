@@ -39,9 +39,9 @@ impl Stream for Pipe {
         Ok(len)
     }
 
-    fn write_through(&mut self, head: &[u8], payload: Bytes<'_>) -> io::Result<usize> {
-        let mut bytes = vec![0; head.len() + payload.len()];
-        Space::from(&mut bytes[..]).fill(head.into()).fill(payload);
+    fn write_through(&mut self, parts: &[Bytes<'_>]) -> io::Result<usize> {
+        let mut bytes = vec![0; parts.iter().map(|part| part.len()).sum()];
+        parts.iter().fold(Space::from(&mut bytes[..]), |space, part| space.fill(*part));
         self.write(&bytes)
     }
 
@@ -73,6 +73,8 @@ fn carry(
         wire.push(Kind::Frame, (id, id), &body[..1], body[1..].into());
         sent.push(body);
     }
+    wire.push_run((id, id), sent[..3].iter().map(|body| (&body[..1], body[1..].into())));
+    sent.extend_from_within(..3);
     while !wire.flush().unwrap() {
         wire.stir(false);
     }
