@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use cordage_policy::tables::MANAGEMENT_LEN;
@@ -40,6 +41,8 @@ pub struct Loader {
     array: OwnedFd,
     tables: Segment<SharedTables>,
     edition: Mutex<Edition>,
+    /// Whether the edition has an operator's function, for frames to learn without the lock.
+    has_function: AtomicBool,
 }
 
 impl Loader {
@@ -51,7 +54,12 @@ impl Loader {
         let array = kernel::array("cordage_tables", size_of::<Tables>())?;
         let code = Arc::new(Code::new(array.as_fd(), None)?);
         let edition = Mutex::new(Edition { code, links: Vec::new() });
-        Ok(Self { tables: Segment::open_array(array.as_fd())?, array, edition })
+        Ok(Self {
+            tables: Segment::open_array(array.as_fd())?,
+            array,
+            edition,
+            has_function: false.into(),
+        })
     }
 
     /// The tables that every link obeys. Their clock is `CLOCK_MONOTONIC`, outside any time namespace.
@@ -88,6 +96,7 @@ impl Loader {
             .filter_map(|state| state.upgrade())
             .for_each(|state| state.revoke());
         edition.code = code;
+        self.has_function.store(object.is_some(), Ordering::Release);
         Ok(())
     }
 
@@ -102,6 +111,9 @@ impl Loader {
     /// The operator's function alone, for a frame that the tables have passed.
     #[inline]
     pub fn consult(&self, now: u64, crossing: &Crossing, frame: &Frame<'_>) -> Verdict {
+        if !self.has_function.load(Ordering::Acquire) {
+            return Verdict::Pass;
+        }
         let (is_management, payload, header) = match *frame {
             Frame::Transport { header, payload } => (0, payload, zerocopy::transmute!(*header)),
             Frame::Management => (1, MANAGEMENT_LEN, [0; 6]),
