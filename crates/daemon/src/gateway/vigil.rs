@@ -8,7 +8,7 @@
 use crate::fabric::Fabric;
 
 /// The longest wait, in nanoseconds.
-const PATIENCE: u64 = 50_000;
+const PATIENCE: u64 = 80_000;
 /// After this many waits in a row that were in vain, it tries one time in two to that power.
 const MAX_MISSES: u32 = 8;
 

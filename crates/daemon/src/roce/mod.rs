@@ -59,6 +59,8 @@ pub(crate) struct Port {
     trailing: Option<(Key, Header)>,
     /// Absent while it is in use.
     intake: Option<Box<Intake>>,
+    /// Nothing arrived in the last turn.
+    was_quiet: bool,
     /// The paths with trains that are unsent, and those with frames that are waiting.
     stuck: BTreeSet<Key>,
     held: BTreeSet<Key>,
@@ -86,6 +88,7 @@ impl Port {
             expects_more: false,
             trailing: None,
             intake: None,
+            was_quiet: true,
             stuck: BTreeSet::new(),
             held: BTreeSet::new(),
             asked: None,

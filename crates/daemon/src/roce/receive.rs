@@ -19,6 +19,8 @@ use crate::gateway::Arrived;
 /// What one turn reads from a socket at most: this many small datagrams, or four of the largest.
 const BUDGET: usize = 64;
 const BYTES_AS_DATAGRAM: usize = 4096;
+/// The longest datagram that may end a turn by itself.
+const LONE: usize = 512;
 /// The bytes that are kept for one endpoint that is slow to read. Each frame counts a little more.
 const MAX_WAITING: u64 = 4 << 20;
 const PER_FRAME: usize = 128;
@@ -52,8 +54,10 @@ impl Port {
         let mut events = [MaybeUninit::uninit(); ethernet::MAX_ADDRESSES];
         let ready = epoll::wait(&self.poller, &mut events, Some(&Timespec::default()));
         let Some((ready, _)) = ready.ok().filter(|(ready, _)| !ready.is_empty()) else {
+            self.was_quiet = true;
             return false;
         };
+        let was_quiet = std::mem::take(&mut self.was_quiet);
         let mut intake = self.intake.take().unwrap_or_else(Intake::new);
         for index in ready.iter().map(|event| event.data.u64() as usize) {
             let mut budget = BUDGET;
@@ -62,6 +66,10 @@ impl Port {
             {
                 budget = budget.saturating_sub(1 + received.len / BYTES_AS_DATAGRAM);
                 self.take_datagram(now, fabric, &mut intake, &received);
+                // A small datagram after a pause is likely to be alone, and to be waited for.
+                if was_quiet && received.len <= LONE {
+                    break;
+                }
             }
         }
         self.finish_frame(now, fabric, &mut intake.assembler, intake.from);
