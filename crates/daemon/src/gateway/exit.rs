@@ -311,7 +311,8 @@ impl Fabric {
                 (exit.rest, exit.paced) = (Rest::Unfinished, exit.paced + 1);
             } else if let Some(member) = self.members.get_mut(&key.0) {
                 if exit.visit(now, member, (&mut *served[exit.gateway], &self.authority), shares) {
-                    vigil.is_due = exit.was_brief;
+                    // On a link that is not busy, the sender is as likely to be still waking up.
+                    vigil.is_due = exit.was_brief && exit.uplink.dedicated().is_some();
                     (exit.last_turn, member.warm) = (now, member.warm.map(|_| now));
                     if !std::mem::replace(&mut led[class], true) {
                         shares.lead(exit.claim, rank);
