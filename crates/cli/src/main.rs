@@ -12,6 +12,7 @@ mod run;
 mod sched;
 mod sdk;
 mod status;
+mod tier;
 mod top;
 
 use std::io::{self, Write};
@@ -57,6 +58,8 @@ enum Command {
     Cluster(cluster::Options),
     /// Keep and serve replicated, striped and cached disks
     Block(block::Options),
+    /// Keep a program's cold pages in a file, or in memory that others lend
+    Tier(tier::Options),
 }
 
 /// The option that every subcommand shares.
@@ -96,6 +99,7 @@ fn main() -> ExitCode {
         Command::Sdk(options) => (sdk::sdk(options), 1),
         Command::Policy(options) => (policy::policy(options), 1),
         Command::Sched(options) => sched::sched(options),
+        Command::Tier(options) => tier::tier(options),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen enough.

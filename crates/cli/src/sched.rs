@@ -20,7 +20,7 @@ use rustix::thread::CpuSet;
 use crate::FabricOption;
 
 /// A secret does not belong on a command line, where other users can read it.
-const SECRET: &str = "CORDAGE_AGENT_SECRET";
+pub const SECRET: &str = "CORDAGE_AGENT_SECRET";
 
 #[derive(Args)]
 pub struct Options {
@@ -107,7 +107,7 @@ fn delay(text: &str) -> Result<Delay, String> {
     }
 }
 
-fn secret() -> String {
+pub fn secret() -> String {
     std::env::var_os(SECRET).unwrap_or_default().to_string_lossy().into_owned()
 }
 

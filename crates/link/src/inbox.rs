@@ -40,6 +40,7 @@ pub struct Inbox {
     /// Only an outbox has any.
     pub introductions: Introductions,
     pub dedicated: [Dedicated; DEDICATED],
+    pub bulletin: crate::status::bulletin::Bulletin,
     pub keys: [SharedGrant; PUBLISHED_KEYS],
     pub records: [Record; MAX_QUEUE_PAIRS as usize],
 }
@@ -94,6 +95,8 @@ pub struct Head {
     /// For each lane, the queue pair and key that its owner is copying through, or zero.
     pub copying: [AtomicU64; LANES],
     pub card: crate::status::card::Name,
+    /// How many bulletins have been posted.
+    pub edition: AtomicU32,
 }
 
 /// The threads of the application that are polling for a connection event.

@@ -1,6 +1,8 @@
 //! What is on a fabric, read from its shared segments without disturbing anybody.
 
 #[doc(hidden)]
+pub mod bulletin;
+#[doc(hidden)]
 pub mod card;
 
 use std::ops::AddAssign;
@@ -133,6 +135,8 @@ pub struct EndpointStatus {
     pub device: u8,
     /// The real device that it stands beside. Its traffic is then that device's, and in no total.
     pub card: Option<String>,
+    #[doc(hidden)]
+    pub bulletin: Vec<u8>,
     /// The process's id: in its own PID namespace, or under a daemon in the daemon's.
     pub pid: u32,
     /// The process's name when it attached. It may hold any character.
@@ -261,6 +265,7 @@ impl EndpointStatus {
             host: directory.virtual_hosts.name_of(lid).map(|name| name.to_string()),
             device: crate::ports::place_of(lid).1,
             card: head.card.get(),
+            bulletin: inbox.bulletin.read(&head.edition),
             mode: Mode::Direct,
             tenant: None,
             suspended: false,

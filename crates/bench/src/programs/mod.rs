@@ -10,6 +10,7 @@ pub(crate) mod roce;
 pub(crate) mod sched;
 pub(crate) mod sockets;
 pub(crate) mod tasks;
+pub(crate) mod tier;
 pub(crate) mod ucx;
 
 use std::path::PathBuf;

@@ -12,6 +12,7 @@ mod roce;
 mod sched;
 mod sockets;
 mod tasks;
+mod tier;
 mod verbs;
 
 use crate::Suite;
@@ -31,4 +32,5 @@ pub static SUITES: &[Suite] = &[
     sched::SUITE,
     sockets::SUITE,
     block::SUITE,
+    tier::SUITE,
 ];

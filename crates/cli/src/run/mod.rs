@@ -1,8 +1,8 @@
 //! `cordage run`: replaces this process with a program that sees the device.
 
-mod cache;
+pub mod cache;
 mod elf;
-mod program;
+pub mod program;
 pub mod sigpipe;
 pub mod sockets;
 mod stock;
@@ -73,8 +73,7 @@ pub fn run(options: Options) -> Result<Infallible> {
     let (name, arguments) = options.command.split_first().expect("clap requires a program");
     // A TCP program that cannot be accelerated still works.
     let program = Program::find(name, !options.sockets.sockets)?;
-    let mut command = Command::new(program.path());
-    command.arg0(name).args(arguments);
+    let mut command = program.command(name, arguments);
     // A verb can only return an error number, so this is the place to say what is wrong.
     let mut settings = options.fabric.options()?;
     settings.mode = options.mode.or(settings.mode);
@@ -89,8 +88,13 @@ pub fn run(options: Options) -> Result<Infallible> {
     inject(&mut command, &program, arguments, &devices)?;
     let _keeper = options.faults.prepare(&mut command, &settings)?;
     options.sockets.prepare(&mut command, &fabric, &settings)?;
+    Err(become_program(name, command))
+}
+
+/// Replaces this process, or returns why it could not.
+pub fn become_program(name: &OsStr, mut command: Command) -> anyhow::Error {
     sigpipe::inherit(&mut command);
-    Err(Refusal::from_exec(name, &command.exec()).into())
+    Refusal::from_exec(name, &command.exec()).into()
 }
 
 /// The exit status for an error of [`run`].
@@ -139,14 +143,17 @@ fn inject(
     search.splice(..0, [directory.join(stock::BY_ORIGIN_ENTRY), directory]);
     command.env("LD_PRELOAD", env::join_paths(preloads)?);
     command.env("LD_LIBRARY_PATH", env::join_paths(search)?);
+    allow_preloads(command);
+    Ok(())
+}
 
-    // AddressSanitizer stops a program if a preload comes before its runtime, unless told not to.
+/// AddressSanitizer stops a program if a preload comes before its runtime, unless told not to.
+pub fn allow_preloads(command: &mut Command) {
     const ALLOW_PRELOAD: &str = "verify_asan_link_order=0:";
     let sanitizer = env::var_os("ASAN_OPTIONS").unwrap_or_default();
     if !sanitizer.as_bytes().starts_with(ALLOW_PRELOAD.as_bytes()) {
         command.env("ASAN_OPTIONS", OsString::from_iter([ALLOW_PRELOAD.as_ref(), &*sanitizer]));
     }
-    Ok(())
 }
 
 fn is_unpacked(directory: &Path) -> bool {
@@ -154,7 +161,7 @@ fn is_unpacked(directory: &Path) -> bool {
 }
 
 /// The entries of an environment variable that holds a list of paths.
-fn list(variable: &str, separators: &[u8]) -> Vec<PathBuf> {
+pub fn list(variable: &str, separators: &[u8]) -> Vec<PathBuf> {
     let value = env::var_os(variable).filter(|value| !value.is_empty());
     let entries = value.iter().flat_map(|value| value.as_bytes().split(|b| separators.contains(b)));
     entries.map(|entry| OsStr::from_bytes(entry).into()).collect()

@@ -5,7 +5,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fmt};
 
 use rustix::fs::{Access, access};
@@ -37,6 +39,13 @@ impl Program {
             _ if changes_identity(&image) => Err(refuse(Reason::SetId)),
             _ => Ok(Self { path, image, elf }),
         }
+    }
+
+    /// What starts it under the name that it was asked for by.
+    pub fn command(&self, name: &OsStr, arguments: &[OsString]) -> Command {
+        let mut command = Command::new(&self.path);
+        command.arg0(name).args(arguments);
+        command
     }
 
     pub fn path(&self) -> &Path {

@@ -29,6 +29,7 @@ pub struct Options {
 pub fn survey(fabric: &Fabric) -> Result<Snapshot> {
     let mut snapshot = fabric.snapshot()?;
     snapshot.sections.extend(sockets::sections(fabric));
+    snapshot.sections.extend(cordage_tier::sections(&snapshot.endpoints));
     Ok(snapshot)
 }
 

@@ -1,8 +1,10 @@
 //! The device, and protection domains.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use cordage_link::ethernet::Ethernet;
+use cordage_link::status::bulletin::MAX_BULLETIN;
 use cordage_transport::Address;
 
 use super::{AsyncEvent, handle};
@@ -96,6 +98,21 @@ impl Device {
         if !self.is_inherited() {
             self.endpoint.look_out(has_come);
         }
+    }
+
+    /// For cordage's own services, from one thread: replaces what `cordage status` is shown.
+    #[doc(hidden)]
+    pub fn post_bulletin(&self, bytes: &[u8]) -> Result<()> {
+        let (endpoint, inbox) = (&self.endpoint, &self.endpoint.inbox);
+        endpoint.check()?;
+        if bytes.len() > MAX_BULLETIN {
+            return Err(crate::Error::full("the bulletin"));
+        }
+        if inbox.head.edition.load(Ordering::Relaxed) == 0 {
+            endpoint.fabric.reserve(endpoint.id, inbox, &inbox.bulletin)?;
+        }
+        inbox.bulletin.post(&inbox.head.edition, bytes);
+        Ok(())
     }
 
     /// Makes a protection domain.

@@ -199,6 +199,13 @@ impl Fabric {
         self.plain(&self.cordage)
     }
 
+    /// The same with `CAP_SYS_PTRACE`, which `cordage tier run` needs. Granting it takes root.
+    pub fn cordage_with_ptrace(&self) -> Command {
+        let user = format!("--reuid {NOBODY} --regid {NOBODY} --clear-groups");
+        let setpriv = self.plain("setpriv").privileged().words(&user);
+        setpriv.words("--inh-caps +sys_ptrace --ambient-caps +sys_ptrace").arg(&self.cordage)
+    }
+
     /// `program` without cordage, but in the same surroundings and with `cordage` on its `PATH`.
     pub fn plain(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::host(program).current_dir(self.scratch());

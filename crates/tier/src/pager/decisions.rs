@@ -1,0 +1,116 @@
+//! What the pager tells its agent, and does for it.
+
+use std::time::{Duration, Instant};
+
+use cordage_agent::{Outcome, Transaction};
+
+use super::space::{Space, pages_of};
+use super::watch::Watch;
+use super::{Pager, find};
+use crate::BATCH;
+use crate::protocol::{Decision, Pages, State, Tiering};
+
+/// A resource is a process's number above a batch's.
+const BATCH_BITS: u32 = 40;
+
+const STUCK: Duration = Duration::from_secs(1);
+
+fn resource(watch: &Watch, batch: u64) -> u64 {
+    watch.number << BATCH_BITS | (batch / BATCH)
+}
+
+impl Pager {
+    /// Publishes the batches that have changed, and sends the samples of those that are due.
+    pub(super) fn tell_agent(&mut self, now: Instant) {
+        for space in self.spaces.iter_mut().filter(|space| space.is_settled()) {
+            let Some(watch) = &mut space.watch else { continue };
+            let mut queue = self.queue.lock();
+            // Neither a state nor a message is anywhere near too large.
+            for (batch, pages) in watch.news(&space.ledger) {
+                match pages == Pages::default() {
+                    true => queue.retract(resource(watch, batch)),
+                    false => _ = queue.publish(resource(watch, batch), State::Batch(pages)),
+                }
+            }
+            // A page that is being taken is neither here nor there.
+            if watch.takes.is_out() {
+                continue;
+            }
+            let (found, mut old) = watch.scan((now, self.settings.shortest), &mut self.random);
+            self.report.scans += found.len() as u64;
+            for part in found.chunks(16 << 10) {
+                let _ = queue.send(
+                    part.iter().map(|(batch, used)| (resource(watch, *batch), *used)).collect(),
+                );
+            }
+            drop(queue);
+            old.sort_unstable();
+            // One that cannot go back now stays held, and still counts as in memory.
+            let _ = space.put_back(&old);
+        }
+        self.queue.flush();
+    }
+
+    pub(super) fn retract(&self, watch: &Watch) {
+        let mut queue = self.queue.lock();
+        watch.batches().for_each(|batch| queue.retract(resource(watch, batch)));
+    }
+
+    fn locate(spaces: &mut [Space], resource: u64) -> Option<(&mut Space, u64)> {
+        Some((find(spaces, resource >> BATCH_BITS)?, (resource & ((1 << BATCH_BITS) - 1)) * BATCH))
+    }
+
+    /// Takes the next transaction, unless an eviction is under way. True if another may follow at once.
+    pub(super) fn decide(&mut self) -> bool {
+        // A process that is stopped must not hold up the others' for ever.
+        let is_recent = self.evicting.as_ref().is_some_and(|(_, since)| since.elapsed() < STUCK);
+        if self.storing.is_some()
+            || is_recent && self.watches().any(|watch| watch.takes.is_evicting())
+        {
+            return false;
+        }
+        if let Some((ticket, _)) = self.evicting.take() {
+            let _ = self.queue.lock().finish(ticket, Outcome::Applied(()));
+        }
+        let Some(transaction) = self.queue.lock().poll() else { return false };
+        match self.carry_out(&transaction) {
+            Some(outcome) => _ = self.queue.lock().finish(transaction.ticket, outcome),
+            None => self.evicting = Some((transaction.ticket, Instant::now())),
+        }
+        true
+    }
+
+    /// `None` if it has been begun.
+    fn carry_out(&mut self, transaction: &Transaction<Tiering>) -> Option<Outcome<()>> {
+        if let Decision::Pace(paces) = &transaction.decision {
+            for (resource, period) in paces {
+                let Some((space, batch)) = Self::locate(&mut self.spaces, *resource) else {
+                    continue;
+                };
+                let period = self.settings.longest.min(*period);
+                space.watch.iter_mut().for_each(|watch| watch.pace(batch, period));
+            }
+            return Some(Outcome::Applied(()));
+        }
+        let guard = transaction.guards.first();
+        let Some((space, batch)) = guard.and_then(|it| Self::locate(&mut self.spaces, it.resource))
+        else {
+            return Some(Outcome::Failed("it is guarded by no batch".into()));
+        };
+        let is_ready = space.is_settled();
+        let is_current =
+            |watch: &&mut Watch| watch.is_told(batch, &space.ledger) && !watch.takes.is_evicting();
+        let Some(watch) = space.watch.as_mut().filter(is_current).filter(|_| is_ready) else {
+            return Some(Outcome::Stale);
+        };
+        if transaction.decision == Decision::Fetch {
+            self.report.read_ahead += space.fetch(&pages_of(batch), &mut self.shelf) * crate::PAGE;
+            return Some(Outcome::Applied(()));
+        }
+        if self.refused.is_some_and(|time| time.elapsed() < self.settings.epoch) {
+            return Some(Outcome::Failed("the cold tier is full".into()));
+        }
+        watch.evict(batch);
+        None
+    }
+}
