@@ -8,11 +8,13 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -50,6 +52,9 @@ struct reply {
 
 /* The start of the mover's mapping. Its stack follows. */
 static struct state {
+    /* A page that is only ever waited for, and the process whose thread is remapping. */
+    char barrier[PAGE];
+    _Atomic pid_t remapping;
     pid_t process;
     size_t len;
     char *staging;
@@ -63,6 +68,7 @@ static struct state {
         uint64_t start, end;
     } kept[KEPT];
 } *the_state;
+static int uses_glibcs_heap;
 enum { STATE = (sizeof(struct state) + PAGE - 1) / PAGE * PAGE };
 
 /* A forked child has no mover. */
@@ -167,6 +173,51 @@ int madvise(void *address, size_t len, int advice) {
     end_keeping(state, (uintptr_t)address, result ? 0 : len);
     errno = saved;
     return result;
+}
+
+/* Threads report their changes to the mappings in any order. The pager can put them right if only one
+ * thread remaps at a time, and then does nothing more until all that was under way has been heard. */
+static void begin_remapping(struct state *state) {
+    /* What a forked child finds there is its parent's. */
+    for (pid_t own = getpid(); atomic_exchange(&state->remapping, own) == own;)
+        syscall(SYS_nanosleep, &(struct timespec){0, 20000}, NULL);
+}
+
+static void end_remapping(struct state *state, int has_changed) {
+    int saved = errno;
+    /* No fault is served while a change is unheard. */
+    if (has_changed && !syscall(SYS_madvise, state->barrier, PAGE, MADV_DONTNEED))
+        *(volatile char *)state->barrier;
+    state->remapping = 0;
+    errno = saved;
+}
+
+void *mremap(void *from, size_t len, size_t new_len, int flags, ...) {
+    struct state *state = the_state;
+    va_list rest;
+    va_start(rest, flags);
+    void *to = flags & ~MREMAP_MAYMOVE ? va_arg(rest, void *) : NULL;
+    va_end(rest);
+    if (state)
+        begin_remapping(state);
+    to = (void *)syscall(SYS_mremap, from, len, new_len, flags, to);
+    if (state)
+        end_remapping(state, 1);
+    return to;
+}
+
+/* glibc remaps a large block without calling the above. An allocator that does call it takes the lock there. */
+void *realloc(void *block, size_t size) {
+    enum { LARGE = 64 << 10 };
+    NEXT(realloc);
+    struct state *state = block && uses_glibcs_heap ? the_state : NULL;
+    size_t before = state ? malloc_usable_size(block) : 0;
+    if (before < LARGE || !size)
+        return next(block, size);
+    begin_remapping(state);
+    void *grown = next(block, size);
+    end_remapping(state, grown && (grown != block || malloc_usable_size(grown) / PAGE != before / PAGE));
+    return grown;
 }
 
 /* Sends or receives all of a message, with descriptors. False if the pager is gone. */
@@ -336,6 +387,9 @@ static int start_with(const char *pager, char *staging, size_t stack) {
 __attribute__((constructor)) static void start(void) {
     const char *pager = getenv("CORDAGE_TIER");
     int saved = errno, flags = MAP_PRIVATE | MAP_ANONYMOUS;
+    Dl_info heap, libc;
+    uses_glibcs_heap = dladdr(dlsym(RTLD_NEXT, "realloc"), &heap) &&
+                       dladdr(dlsym(RTLD_NEXT, "gnu_get_libc_version"), &libc) && heap.dli_fbase == libc.dli_fbase;
     char *staging = pager ? mmap(NULL, STAGING, PROT_READ | PROT_WRITE, flags, -1, 0) : MAP_FAILED;
     if (staging != MAP_FAILED && !madvise(staging, STAGING, MADV_DONTFORK))
         for (size_t stack = 128 << 10; start_with(pager, staging, stack) == EINVAL && stack < 64 << 20;)

@@ -92,7 +92,8 @@ impl Mover {
         let mut next = || fds.next().context("a process is not tiered: out of descriptors");
         let (faults, maps, pagemap) = (Faults(next()?), next()?.into(), next()?.into());
         let own = [start..start.saturating_add(len), staging..staging.saturating_add(BATCH)];
-        let ready = faults.enable().and_then(|()| faults.register(&own[1]));
+        let ready =
+            faults.enable().and_then(|()| own.iter().try_for_each(|it| faults.register(it)));
         ensure!(ready.is_ok(), "process {pid} is not tiered: its userfaultfd gave {ready:?}");
         let requests = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         if send(&socket, Some(requests.0.as_fd())).is_err() {

@@ -64,7 +64,9 @@ impl Ledger {
     /// children with their ledgers. `is_registered` says how a page is at the second.
     ///
     /// A thread reports a change after it has let go of the mappings. So another can move a mapping into
-    /// the room that the first has made, and be heard of first.
+    /// the room that the first has made, and be heard of first. The mover lets no second move begin,
+    /// and no change follow from the first, before all have been heard. For a program that remaps behind
+    /// its back, the order is only the likeliest.
     pub fn apply(
         &mut self,
         changes: Vec<Change>,

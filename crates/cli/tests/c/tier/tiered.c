@@ -248,13 +248,20 @@ static void *stress(void *given) {
     unsigned seed = (uintptr_t)given;
     struct area *areas = calloc(AREAS, sizeof *areas);
     int file = memfd_create("tiered", 0);
+    page *block = malloc(64 * PAGE);
+    for (int index = 0; index < 64; index++)
+        mark(block[index], index + 1);
     for (int index = 0; index < AREAS; index++)
         areas[index] = (struct area){map(LONGEST), LONGEST, {0}};
     for (int round = 0; round < ROUNDS; round++) {
         page *canary = marked(8);
         await_cold(canary, 8);
-        for (int count = 0; count < STEPS; count++)
+        for (int count = 0; count < STEPS; count++) {
             step(&areas[rand_r(&seed) % AREAS], &seed, file);
+            if (count % 20 == 0)
+                CHECK((block = realloc(block, (64 + rand_r(&seed) % LONGEST) * PAGE)));
+        }
+        verify(block, 64);
         verify(canary, 8);
         CHECK(!munmap(canary, 8 * PAGE));
     }
