@@ -21,7 +21,7 @@ use crate::{BATCH, BATCH_PAGES, PAGE, ones, say};
 
 /// A scan of a batch that is in use costs the program a fault, so those are this far apart on average,
 /// however much memory it has.
-const SPACING: Duration = Duration::from_millis(3);
+const SPACING: Duration = Duration::from_millis(5);
 /// Up to this many can be saved up.
 const BURST: u32 = 32;
 

@@ -123,6 +123,10 @@ impl<J: Judge> Policy<Tiering> for Decider<J> {
                 let new =
                     || Batch { stamp, pages, period: Duration::ZERO, belief: Default::default() };
                 let batch = self.batches.entry(stamp.resource).or_insert_with(new);
+                // Pages that have had to come back show its use as a scan would.
+                if pages.cold < batch.pages.cold && pages.hot > batch.pages.hot {
+                    self.judge.learn(&mut batch.belief, true, 1.0);
+                }
                 (batch.stamp, batch.pages) = (stamp, pages);
             }
             (Event::Retracted(resource), _) => _ = self.batches.remove(&resource),
