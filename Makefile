@@ -3,6 +3,7 @@
 # make test                       every lint and test
 # make modes [MODES=gate]         the compatibility tests under a daemon, in each mode
 # make quick                      formatting, clippy and the unit tests
+# make soak [TIME=1h] [SEED=N]    verified workloads on three hosts, under faults; it needs root
 # make bench SUITE=NAME [JSON=1]  a benchmark suite; also ROW=NAME, ROUNDS=N and CHARTS=DIR
 #
 # Each installs the Debian or Ubuntu packages that it lacks, as root or through sudo.
@@ -26,16 +27,17 @@ BENCH_PACKAGES += sockperf redis-tools nginx-light wrk
 SOCKET_PACKAGES := memcached postgresql curl openssh-server openssh-client libnss-wrapper nodejs \
 	golang-go $(shell /usr/bin/python3 -c \
 	'import sys; print("libpython3.%d-testsuite" % sys.version_info[1])' 2>/dev/null)
+SOAK_PACKAGES := openmpi-bin libopenmpi-dev redis-server redis-tools nftables iproute2
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
 LINT_PACKAGES := shellcheck python3-venv
 # Under systemd, Debian's prometheus starts a service. The tests run their own, so it can be disabled.
 TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
 	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils tshark prometheus
-TEST_PACKAGES += $(SOCKET_PACKAGES)
+TEST_PACKAGES += $(SOCKET_PACKAGES) $(SOAK_PACKAGES)
 TEST_PACKAGES += qemu-utils libnbd-bin nbd-client e2fsprogs graphviz
 TEST_PACKAGES += etcd-server vde-switch vde-wirefilter
 
-.PHONY: build demo test modes quick bench lint lint-rust loom
+.PHONY: build demo test modes quick soak bench lint lint-rust loom
 .NOTPARALLEL:
 
 build:
@@ -89,3 +91,9 @@ bench: build
 		$(CARGO) run --locked --quiet -p cordage-bench --example bench -- $(SUITE) \
 		$(if $(filter-out 0,$(JSON)),--json) $(if $(ROW),--row $(ROW)) \
 		$(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(CHARTS),--charts $(CHARTS))
+
+soak: build
+	@scripts/install-packages $(SOAK_PACKAGES)
+	@CORDAGE_TEST_EXE=$(abspath $(TARGET))/release/cordage \
+		$(CARGO) run --locked --quiet -p cordage-soak --example soak -- \
+		$(if $(TIME),--time '$(TIME)') $(if $(SEED),--seed $(SEED)) $(if $(VERBOSE),--verbose)

@@ -128,8 +128,8 @@ impl Process {
         Pid::from_child(&self.child)
     }
 
-    /// Leaves the process unreaped, so that its ID cannot pass to a stranger before the kill.
-    fn has_ended(&self) -> bool {
+    /// Whether it has ended. It stays unreaped, so that its ID cannot pass to a stranger before the kill.
+    pub fn has_ended(&self) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         rustix::process::waitid(WaitId::Pid(self.pid()), options).expect("wait").is_some()
     }

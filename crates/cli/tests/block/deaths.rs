@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use cordage_testkit::{Command, Fabric, Signal, have_program, require, wait_until};
+use cordage_testkit::{Command, Fabric, NbdClient, Signal, have_program, require, wait_until};
 
 use crate::site::{MIB, Site, URI, noise, start};
 
@@ -149,5 +149,5 @@ fn a_second_server_fences_the_first() {
         first.output().assert_contains("another server has taken the volume over").status.code(),
         Some(1)
     );
-    crate::client::Client::connect(&fabric.scratch().join("w.sock")).expect(0, b"first");
+    NbdClient::connect(&fabric.scratch().join("w.sock")).expect(0, b"first");
 }

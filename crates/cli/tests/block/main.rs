@@ -1,6 +1,5 @@
 //! `cordage block`, with real processes and real clients.
 
-mod client;
 mod commands;
 mod deaths;
 mod files;

@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use cordage_testkit::{Command, Fabric, Process, wait_until};
+use cordage_testkit::{Command, Fabric, NbdClient, Process, wait_until};
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 use serde_json::Value;
-
-use crate::client::Client;
 
 pub const MIB: usize = 1 << 20;
 pub const URI: &str = "nbd+unix:///?socket=v.sock";
@@ -63,8 +61,8 @@ pub trait Site {
         start(self.server(words), "serving")
     }
 
-    fn client(&self) -> Client {
-        Client::connect(&self.fabric().scratch().join("v.sock"))
+    fn client(&self) -> NbdClient {
+        NbdClient::connect(&self.fabric().scratch().join("v.sock"))
     }
 
     #[track_caller]

@@ -1,8 +1,7 @@
 //! Volumes under daemons.
 
-use cordage_testkit::{Cluster, Fabric, Mode, is_root, require};
+use cordage_testkit::{Cluster, Fabric, Mode, NbdClient, is_root, require};
 
-use crate::client::Client;
 use crate::site::{MIB, Site, noise, refused, start};
 
 /// Everybody reaches everybody, so only the service itself keeps them apart.
@@ -25,7 +24,7 @@ fn only_the_owning_tenant_reaches_a_volume() {
     let store = fabric.store("a");
     let [one, two] = [61001, 61002];
     let block = |user, words: &str| fabric.as_user(user, fabric.block(words));
-    let client = |user| Client::connect(&fabric.scratch().join(format!("home-{user}/v.sock")));
+    let client = |user| NbdClient::connect(&fabric.scratch().join(format!("home-{user}/v.sock")));
     let serve = "serve --volume v --stores a --nbd-socket v.sock";
     let first = start(block(one, serve).words("--size 1MiB"), "serving");
     client(one).write(0, b"private").unwrap();

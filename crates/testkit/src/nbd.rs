@@ -5,15 +5,23 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-pub struct Client(UnixStream);
+/// A connection to a volume's unix socket.
+pub struct NbdClient(UnixStream);
 
-impl Client {
+impl NbdClient {
+    /// Connects to a server that is ready. A request that takes two minutes fails.
+    #[track_caller]
     pub fn connect(socket: &Path) -> Self {
-        let mut stream = UnixStream::connect(socket).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-        stream.write_all(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0").unwrap();
-        stream.read_exact(&mut [0; 18 + 10]).unwrap();
-        Self(stream)
+        Self::try_connect(socket, Some(Duration::from_secs(120))).expect("connect to the volume")
+    }
+
+    /// Connects to a server that may not be there.
+    pub fn try_connect(socket: &Path, timeout: Option<Duration>) -> io::Result<Self> {
+        let mut stream = UnixStream::connect(socket)?;
+        stream.set_read_timeout(timeout)?;
+        stream.write_all(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0")?;
+        stream.read_exact(&mut [0; 18 + 10])?;
+        Ok(Self(stream))
     }
 
     fn request(
@@ -33,17 +41,29 @@ impl Client {
         if reply[7] == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(reply[7].into())) }
     }
 
+    /// Reads bytes.
     pub fn read(&mut self, offset: usize, len: usize) -> io::Result<Vec<u8>> {
         let mut data = vec![0; len];
         self.request((0, 0), offset, len, &[])?;
         self.0.read_exact(&mut data).map(|()| data)
     }
 
-    /// With FUA.
+    /// Writes with FUA.
     pub fn write(&mut self, offset: usize, data: &[u8]) -> io::Result<()> {
         self.request((1, 1), offset, data.len(), data)
     }
 
+    /// Writes without.
+    pub fn write_unflushed(&mut self, offset: usize, data: &[u8]) -> io::Result<()> {
+        self.request((0, 1), offset, data.len(), data)
+    }
+
+    /// Writes zeroes, without sending them.
+    pub fn write_zeroes(&mut self, offset: usize, len: usize) -> io::Result<()> {
+        self.request((0, 6), offset, len, &[])
+    }
+
+    /// Panics unless the volume has this data.
     #[track_caller]
     pub fn expect(&mut self, offset: usize, data: &[u8]) {
         assert!(self.read(offset, data.len()).unwrap() == data, "the data at {offset} is wrong");
