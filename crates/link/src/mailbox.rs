@@ -100,7 +100,7 @@ impl Mailroom {
     #[inline]
     pub fn is_running(&self, id: EndpointId) -> bool {
         self.find(id).map(|index| &self.heads[index]).is_some_and(|head| {
-            head.lid.load(Ordering::Relaxed) != 0
+            head.lid.load(Ordering::Acquire) != 0
                 && !head.pulse.has_stopped()
                 && head.owner.load(Ordering::Acquire) == id.get()
         })
@@ -158,6 +158,8 @@ impl Mailbox {
                     .is_ok()
         })?;
         place.store(index as u16 + 1, Ordering::Release);
+        // Whoever reads what follows must also find that the owner has changed.
+        fence(Ordering::Release);
         let mailbox = Self { office, index, owner };
         mailbox.head().lid.store(lid.into(), Ordering::Relaxed);
         mailbox.head().pid.store(std::process::id(), Ordering::Relaxed);
@@ -216,6 +218,7 @@ impl Mailbox {
 
     /// Whether it has not been freed, so that what was read of it before is its owner's.
     pub fn is_own(&self) -> bool {
+        fence(Ordering::Acquire);
         self.head().owner.load(Ordering::Acquire) == self.owner.get()
     }
 
@@ -233,7 +236,11 @@ impl Mailbox {
     /// Has letters wake this thread in place of the progress thread; false if they wake another. The
     /// caller then looks for mail, sleeps, leaves the bed, and looks again.
     pub fn take_bed(&self) -> bool {
-        self.head().bed.compare_exchange(EMPTY, ASLEEP, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+        let bed = &self.head().bed;
+        let taken = bed.compare_exchange(EMPTY, ASLEEP, Ordering::SeqCst, Ordering::Relaxed);
+        // A sender marks its letter, fences and looks at the bed, so one of the two sees the other.
+        fence(Ordering::SeqCst);
+        taken.is_ok()
     }
 
     /// Sleeps unless it has been woken since it took the bed.
@@ -329,7 +336,7 @@ impl Mailbox {
                 let gap = if kind == tag::ALIGNED_FRAME { GAP } else { 0 };
                 each((from, (label >> 16) as u16), &header, rest.split(gap).1);
             }
-            self.cell(cell).address.store(0, Ordering::Relaxed);
+            self.cell(cell).address.store(0, Ordering::Release);
             self.free_cell(cell);
         }
     }
@@ -433,7 +440,7 @@ impl Correspondence {
 
     /// How many letters have been posted, and how many are known to have been read.
     pub(crate) fn progress(&self) -> (u64, u64) {
-        let last = || self.to.cell(self.last_cell).address.load(Ordering::Relaxed);
+        let last = || self.to.cell(self.last_cell).address.load(Ordering::Acquire);
         let waiting = self.sent > 0 && last() == address(self.from, self.to.owner);
         (self.sent.into(), if waiting { 0 } else { self.sent.into() })
     }

@@ -147,6 +147,19 @@ pub fn prefetch<const WRITE: bool>(line: *const impl Sized) {
             }
         }
     }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch changes nothing and never faults.
+    unsafe {
+        use std::arch::asm;
+        match WRITE {
+            true => {
+                asm!("prfm pstl1keep, [{}]", in(reg) line.addr(), options(nostack, preserves_flags, nomem))
+            }
+            false => {
+                asm!("prfm pldl1keep, [{}]", in(reg) line.addr(), options(nostack, preserves_flags, nomem))
+            }
+        }
+    }
     let _ = line;
 }
 

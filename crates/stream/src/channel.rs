@@ -178,6 +178,8 @@ impl Channel {
     fn withdraw_invitation(&self) {
         if !self.distant {
             self.inbound().terms.invited.store(0, SeqCst);
+            // The writer publishes, fences and looks at this, and the caller looks at the ring next.
+            std::sync::atomic::fence(SeqCst);
         }
     }
 

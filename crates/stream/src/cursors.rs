@@ -177,6 +177,8 @@ impl Cursors {
     /// For the writer: takes the unread bytes from the reader, until [`Cursors::end_recall`].
     pub fn begin_recall(&self) -> Unread {
         let tail = self.read.0.claim.fetch_or(RECALLING, AcqRel) & !RECALLING;
+        // A reader that sees these bytes overwritten must also find that they no longer hold.
+        fence(Release);
         Unread {
             tail,
             len: self.head().wrapping_sub(tail),

@@ -334,10 +334,6 @@ impl Node {
     /// Starts to fetch its first line, which another core has probably written.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch changes nothing that a program can see.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) self, options(nostack, preserves_flags));
-        }
+        cordage_ring::prefetch::<true>(self);
     }
 }

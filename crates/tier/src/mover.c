@@ -62,10 +62,10 @@ static struct state {
     sem_t ready;
     /* The threads that are adding to `kept` and the mover shut each other out. */
     atomic_int keeping, moving;
-    /* What must stay in memory. */
+    /* What must stay in memory. An entry's end is written last and read first. */
     atomic_uint count;
     struct {
-        uint64_t start, end;
+        _Atomic uint64_t start, end;
     } kept[KEPT];
 } *the_state;
 static int uses_glibcs_heap;
@@ -84,7 +84,7 @@ static struct state *begin_keeping(void) {
 
 static int is_kept(const struct state *state, uint64_t start, uint64_t end) {
     for (unsigned index = 0; index < state->count && index < KEPT; index++)
-        if (state->kept[index].start <= start && end <= state->kept[index].end)
+        if (end <= state->kept[index].end && state->kept[index].start <= start)
             return 1;
     return 0;
 }

@@ -45,9 +45,40 @@ pub(super) struct Streak {
 /// # Safety
 /// Unless `write`, the device must be allowed to write `len` bytes at `local`.
 unsafe fn copy(process: Pid, local: *mut u8, remote: u64, len: usize, write: bool) -> bool {
+    let body = if write { len - guarded::tail_len(remote, len) } else { 0 };
+    // SAFETY: the caller's promise. Each part lies within the range.
+    let part = |at: usize, len, body| unsafe {
+        copy_pieces(
+            process,
+            (local.wrapping_add(at), remote.wrapping_add(at as u64)),
+            len,
+            body,
+            write,
+        )
+    };
+    // The kernel puts no barrier between pieces, and only x86 shows stores in order without one.
+    if cfg!(target_arch = "x86_64") || body == 0 {
+        return part(0, len, body);
+    }
+    part(0, body, 0) && {
+        fence(Ordering::Release);
+        part(body, len - body, 0)
+    }
+}
+
+/// One system call, for the first `body` bytes and then the rest.
+///
+/// # Safety
+/// As for [`copy`].
+unsafe fn copy_pieces(
+    process: Pid,
+    (local, remote): (*mut u8, u64),
+    len: usize,
+    body: usize,
+    write: bool,
+) -> bool {
     let piece = |address: u64, iov_len| libc::iovec { iov_base: address as *mut _, iov_len };
     let (here, pid) = (piece(local as u64, len), process.as_raw_nonzero().get());
-    let body = if write { len - guarded::tail_len(remote, len) } else { 0 };
     let there = [piece(remote, body), piece(remote.wrapping_add(body as u64), len - body)];
     let there = &there[usize::from(body == 0)..];
     let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };

@@ -194,7 +194,10 @@ impl Memory for Turn<'_> {
         let copy = |from: *mut u8| unsafe {
             guarded::copy_or_stream(into.as_ptr(), from, into.len(), into.is_streaming())
         };
-        self.with_memory(domain, at, into.len(), need, copy)
+        let copied = self.with_memory(domain, at, into.len(), need, copy);
+        // A READ of data sees all that came before a flag which an earlier READ has seen.
+        std::sync::atomic::fence(Ordering::Acquire);
+        copied
     }
 
     #[inline(always)]

@@ -108,6 +108,9 @@ pub(crate) unsafe fn atomic(word: *mut u64, atomic: Atomic) -> Result<u64, Denie
         // SAFETY: the caller's promise, and the word is aligned.
         outcome(unsafe { cordage_guarded_compare_swap(word, old, new, &raw mut found) })?;
         if found == old || matches!(atomic, Atomic::CompareSwap(..)) {
+            // As on x86, no later access passes it.
+            #[cfg(not(target_arch = "x86_64"))]
+            fence(Ordering::SeqCst);
             return Ok(found);
         }
     }

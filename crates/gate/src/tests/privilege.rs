@@ -121,7 +121,8 @@ fn a_forked_child_inherits_no_mapping() {
     let maps_an_array = || std::fs::read_to_string("/proc/self/maps").unwrap().contains("bpf-map");
     assert!(maps_an_array());
     // Another test's thread could be between its `mmap` and its `madvise`, so look at ours alone.
-    let address = std::ptr::from_ref(rig.receiver.attention()).addr() & !0xfff;
+    let address =
+        std::ptr::from_ref(rig.receiver.attention()).addr() & !(rustix::param::page_size() - 1);
     unprivileged(|| {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         assert!(!maps.contains(&format!("\n{address:x}-")));
