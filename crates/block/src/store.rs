@@ -23,6 +23,29 @@ pub(crate) struct Session {
     ended: bool,
 }
 
+/// Neighbouring writes, which are done together, and the request that ended them.
+pub(crate) struct Group {
+    writes: Vec<(Span, Rc<Blocks>)>,
+    last: Option<Request>,
+}
+
+impl Group {
+    /// Takes requests for as long as they are writes that make up at most a unit. `None` if there is none.
+    pub fn gather(mut next: impl FnMut() -> Option<Request>) -> Option<Self> {
+        let (mut writes, mut len, mut last) = (Vec::new(), 0, None);
+        while let Some(request) = (len < UNIT && last.is_none()).then(&mut next).flatten() {
+            match request {
+                Request::Write(span, blocks) if len + span.len() <= UNIT => {
+                    len += span.len().max(1);
+                    writes.push((span, blocks));
+                }
+                other => last = Some(other),
+            }
+        }
+        (!writes.is_empty() || last.is_some()).then_some(Self { writes, last })
+    }
+}
+
 pub(crate) struct Store {
     image: Image,
     sessions: u64,
@@ -60,25 +83,19 @@ impl Store {
         self.find(session, id).is_ok_and(|replica| self.image.replicas()[replica].promised > term)
     }
 
-    /// Answers requests in order, up to the first that fails. Neighbouring writes are done together.
-    pub fn answer_all(&mut self, session: &mut Session, requests: Vec<Request>) -> Vec<Reply> {
-        let (mut requests, mut replies) = (requests.into_iter().peekable(), Vec::new());
-        while let Some(request) = requests.next_if(|_| replies.is_empty() || !session.ended) {
-            let Request::Write(span, blocks) = request else {
-                replies.push(self.answer(session, request));
-                continue;
-            };
-            let (mut len, mut writes) = (span.len(), vec![(span, blocks)]);
-            let fits = |next: &Request, len| matches!(next, Request::Write(span, _) if len + span.len() <= UNIT);
-            while let Some(Request::Write(span, blocks)) = requests.next_if(|next| fits(next, len))
-            {
-                len += span.len();
-                writes.push((span, blocks));
-            }
+    /// Answers a group's requests in order, up to the first that fails.
+    pub fn answer_group(
+        &mut self,
+        session: &mut Session,
+        Group { writes, last }: Group,
+    ) -> Vec<Reply> {
+        let mut replies = Vec::new();
+        if !writes.is_empty() {
             let reply = self.attempt(session, |store, session| store.write(session, &writes));
-            replies
-                .extend(std::iter::repeat_n(reply, if session.ended { 1 } else { writes.len() }));
+            replies.resize(if session.ended { 1 } else { writes.len() }, reply);
         }
+        let last = last.filter(|_| replies.is_empty() || !session.ended);
+        replies.extend(last.map(|request| self.answer(session, request)));
         replies
     }
 

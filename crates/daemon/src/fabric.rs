@@ -122,15 +122,12 @@ impl Fabric {
     ) -> Result<(), Refusal> {
         let impossible =
             |why: &str| Refusal(libc::EOPNOTSUPP, format!("mode gate is not possible: {why}"));
-        match mode {
-            Mode::Direct => Ok(self.governor.permits(seat, policy::Mode::Direct)?),
-            Mode::Gate => {
-                self.governor.permits(seat, policy::Mode::Gate)?;
-                self.authority.loader().map_err(impossible)?;
-                no_gate.map_or(Ok(()), |why| Err(impossible(why)))
-            }
-            _ => Ok(self.governor.permits(seat, policy::Mode::Relay)?),
+        self.governor.permits(seat, mode)?;
+        if mode != Mode::Gate {
+            return Ok(());
         }
+        self.authority.loader().map_err(impossible)?;
+        no_gate.map_or(Ok(()), |why| Err(impossible(why)))
     }
 
     /// The mode asked for, or else the fastest that is allowed and possible.

@@ -2,15 +2,8 @@
 
 use anyhow::{Context, Result};
 use nix::unistd::{self, Gid, Uid, User};
-use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use rustix::process::{self, DumpableBehavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
-
-/// Each endpoint takes four descriptors, and each gate more.
-pub(crate) fn raise_descriptor_limit() {
-    let maximum = process::getrlimit(Resource::Nofile).maximum;
-    // Without it, the daemon serves fewer endpoints and says so when it runs out.
-    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-}
 
 /// Becomes `user`, and keeps no capability but the two that loading gates takes, if it does that.
 /// Capabilities belong to a thread, so this comes before any other is started.

@@ -19,8 +19,5 @@ mod tests;
 use absent as kernel;
 pub use link::Link;
 pub use loader::Loader;
-
-/// The C header against which an operator's function is compiled.
-pub const POLICY_HEADER: &str = include_str!("../include/cordage_policy.h");
 /// The size of the largest object file that [`Loader::set_function`] takes.
 pub const MAX_OBJECT_BYTES: usize = 4 << 20;

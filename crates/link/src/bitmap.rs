@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 /// The numbers that a [`Bitmap`] can hold.
-pub const BITS: usize = 32 * 32;
+pub(crate) const BITS: usize = 32 * 32;
 
 #[derive(Debug, Default)]
 #[repr(C, align(64))]

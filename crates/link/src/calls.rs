@@ -20,7 +20,7 @@ pub const SOCKET: &str = "daemon.sock";
 pub const SYSTEM_FABRIC: &str = "/run/cordage";
 
 /// How a process's frames leave it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Mode {
     /// It writes its peers' rings itself. Nothing is enforced.

@@ -29,7 +29,7 @@ pub const DEDICATED: usize = 16;
 pub const GATES: usize = 16;
 pub const DEDICATED_BYTES: usize = 512 << 10;
 /// Regions with a higher index are reached through the link alone.
-pub const PUBLISHED_KEYS: usize = 1 << 16;
+const PUBLISHED_KEYS: usize = 1 << 16;
 pub const MAX_BLOCKS: usize = (MAX_QUEUE_PAIRS / BLOCK) as usize;
 const _: () = assert!(DEDICATED + GATES <= 32);
 

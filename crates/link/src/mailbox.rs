@@ -124,8 +124,7 @@ pub struct Office {
 impl Office {
     /// Gives memory to a part of the mailroom; false if there is none.
     fn reserve<P: ?Sized>(&self, part: &P) -> bool {
-        self.directory.populate(part).is_ok()
-            || self.directory.reserve(self.file.as_fd(), part).is_ok()
+        self.directory.populate_or(part, |it| self.directory.reserve(self.file.as_fd(), it)).is_ok()
     }
 }
 

@@ -13,12 +13,11 @@ use serde::{Deserialize, Serialize};
 /// The LID of a host that is in no cluster.
 pub const DEFAULT_LID: u16 = 1;
 /// The LIDs of virtual hosts and of further devices. Multicast starts where they end.
-pub const VIRTUAL: Range<u16> = 0x8000..0xc000;
+pub(crate) const VIRTUAL: Range<u16> = 0x8000..0xc000;
 /// The devices of one host.
 pub const MAX_DEVICES: u8 = 8;
 /// The virtual hosts of one fabric directory. The real host takes the first run of LIDs.
-pub const MAX_VIRTUAL_HOSTS: usize =
-    (VIRTUAL.end - VIRTUAL.start) as usize / MAX_DEVICES as usize - 1;
+const MAX_VIRTUAL_HOSTS: usize = (VIRTUAL.end - VIRTUAL.start) as usize / MAX_DEVICES as usize - 1;
 
 const NAME_BYTES: usize = 32;
 

@@ -21,7 +21,7 @@ pub mod tag {
 }
 
 /// What a header leaves of its cache line. A larger payload starts on the next.
-pub const GAP: usize = 8;
+pub(crate) const GAP: usize = 8;
 /// The payload of a frame on a dedicated ring: small enough that the two copies overlap.
 pub const DEDICATED_PAYLOAD: usize = 32 << 10;
 /// The length of every management datagram.

@@ -24,17 +24,17 @@ pub const MAX_PAYLOAD: u32 = 1 << 20;
 /// The length of a management datagram.
 pub const MANAGEMENT_LEN: u32 = 256;
 /// Every frame of a message but the last has at least this payload.
-pub const FULL_PAYLOAD: u32 = 4096;
+const FULL_PAYLOAD: u32 = 4096;
 /// The fewest bytes that a frame costs, so that empty ones are not free.
 pub const MIN_CHARGE: u32 = 8;
 /// A bucket's time is in ticks of `2^-TICK_SHIFT` ns. It wraps after 52 days.
 pub const TICK_SHIFT: u32 = 12;
 /// A bucket's cost has this many bits below a tick.
-pub const COST_SHIFT: u32 = 8;
+pub(crate) const COST_SHIFT: u32 = 8;
 /// The longest wait, after which a change of policy is noticed.
 pub const RECHECK_NS: u64 = 20_000_000;
 /// The longest wait for a share of the device, which changes often.
-pub const RECHECK_SHARE_NS: u64 = 2_000_000;
+const RECHECK_SHARE_NS: u64 = 2_000_000;
 /// [`Credit::replies`] stops growing here.
 pub const MAX_REPLY_CREDIT: i64 = 1 << 16;
 /// [`Credit::bytes`] stops growing here.

@@ -10,6 +10,7 @@ pub mod fork;
 pub mod gate;
 mod life;
 mod lock;
+pub mod process;
 mod ring;
 mod segment;
 mod shared_lock;

@@ -105,6 +105,16 @@ impl<T: Shared> Segment<T> {
         Ok(unsafe { mm::madvise(start, len, Advice::LinuxPopulateWrite) }?)
     }
 
+    /// [Populates](Self::populate) `part`, which takes all its page faults in one call. If that fails,
+    /// `reserve` says why, or succeeds on an older kernel.
+    pub fn populate_or<P: ?Sized, E>(
+        &self,
+        part: &P,
+        reserve: impl FnOnce(&P) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.populate(part).or_else(|_| reserve(part))
+    }
+
     /// Lets forked children inherit the mapping.
     pub fn bequeath(&self) -> io::Result<()> {
         // SAFETY: the range is our mapping, and the advice does not change its contents.

@@ -12,13 +12,12 @@ macro_rules! hidden {
             #[allow(unused_imports)]
             use super::*;
 
-            static ADDRESS: std::sync::atomic::AtomicPtr<std::ffi::c_void> =
-                std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
-
             /// Null if there is no such function.
             #[inline]
             pub(crate) fn address() -> *mut std::ffi::c_void {
-                crate::hidden::find(&ADDRESS, concat!(stringify!($name), "\0"))
+                static NEXT: cordage_abi::next::Next =
+                    cordage_abi::next::Next::new(concat!(stringify!($name), "\0"));
+                NEXT.address()
             }
 
             /// # Safety
@@ -36,23 +35,6 @@ macro_rules! hidden {
             }
         }
     )*};
-}
-
-#[inline]
-pub fn find(known: &std::sync::atomic::AtomicPtr<c_void>, name: &'static str) -> *mut c_void {
-    use std::sync::atomic::Ordering::Relaxed;
-    let mut address = known.load(Relaxed);
-    if address.is_null() {
-        // SAFETY: the name ends with a NUL. `dlerror` clears an error that is not the program's.
-        unsafe {
-            address = libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast());
-            if address.is_null() {
-                libc::dlerror();
-            }
-        }
-        known.store(address, Relaxed);
-    }
-    address
 }
 
 // The calls in which this library sleeps. They are libc's, so that a thread can be cancelled in them.

@@ -31,7 +31,7 @@ impl Sleep {
     }
 }
 
-pub fn to_timespec(time: Duration) -> timespec {
+fn to_timespec(time: Duration) -> timespec {
     let tv_sec = time.as_secs().try_into().unwrap_or(i64::MAX);
     timespec { tv_sec, tv_nsec: time.subsec_nanos().into() }
 }

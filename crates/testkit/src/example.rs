@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use crate::{Command, repository, target_dir};
 
-/// An example of `cordage-fabric`'s. `cargo test` has built it, unless it was asked for one test alone.
+/// An example of the workspace's. `cargo test` has built it, unless it was asked for one test alone.
 pub fn example(name: &str) -> PathBuf {
     let built = target_dir().join("examples").join(name);
-    if is_fresh(&built) { built } else { build_example("-p cordage-fabric", name) }
+    if is_fresh(&built) { built } else { build_example("--workspace", name) }
 }
 
 /// Whether it is newer than every source that cargo lists for it.

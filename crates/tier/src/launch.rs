@@ -14,7 +14,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use cordage_agent::HostOptions;
 use cordage_fabric::{Device, Options};
-use rustix::process::{self, PidfdFlags, Resource, Rlimit, WaitOptions};
+use cordage_ring::process::{raise_descriptor_limit, random_word};
+use rustix::process::{self, PidfdFlags, WaitOptions};
 
 use crate::chart::Chart;
 use crate::kernel::faults;
@@ -52,15 +53,9 @@ pub struct Launch {
     pub program: OsString,
 }
 
-fn random_word() -> Result<String> {
-    let mut bytes = [0; mover::TOKEN / 2];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
-}
-
-pub(crate) fn raise_descriptor_limit() {
-    let most = process::getrlimit(Resource::Nofile).maximum;
-    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+fn random_token() -> Result<String> {
+    const { assert!(mover::TOKEN == 32) };
+    Ok(format!("{:016x}{:016x}", random_word()?, random_word()?))
 }
 
 /// # Safety
@@ -81,7 +76,7 @@ impl Launch {
     /// This process has one thread, and uses no descriptor but its standard streams meanwhile.
     pub unsafe fn start(self) -> Result<String> {
         self.settings.check()?;
-        let (token, name) = (random_word()?, format!("cordage-tier-{}", random_word()?));
+        let (token, name) = (random_token()?, format!("cordage-tier-{}", random_token()?));
         let (mut news, herald) = io::pipe()?;
         let program =
             (std::process::id(), process::pidfd_open(process::getpid(), PidfdFlags::empty())?);
@@ -133,7 +128,7 @@ impl Launch {
 
         let mut options = HostOptions::default();
         let secret =
-            self.listen.as_ref().map_or_else(random_word, |(_, secret)| Ok(secret.clone()))?;
+            self.listen.as_ref().map_or_else(random_token, |(_, secret)| Ok(secret.clone()))?;
         (options.watchdog, options.secret) = (self.watchdog, secret);
         let program = self.program.to_string_lossy().chars().take(256).collect();
         let report = Paging { pid, program, ..Paging::default() };

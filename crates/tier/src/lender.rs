@@ -34,7 +34,7 @@ impl Lender {
         let is_plain = (1..=MAX_NAME).contains(&name.len()) && !name.contains('@');
         ensure!(is_plain, "a lender's name has from 1 to {MAX_NAME} bytes, and no @");
         ensure!(size >= CHUNK, "a lender has at least 8 MiB");
-        crate::launch::raise_descriptor_limit();
+        cordage_ring::process::raise_descriptor_limit();
         let (domain, options) = (device.protection_domain()?, BindOptions::default());
         let bound = domain.bind(0, &options)?;
         let scratch = domain.register(options.receive_size as usize, Access::LOCAL_WRITE)?;

@@ -10,7 +10,6 @@ mod watch;
 mod card;
 mod endpoint;
 mod hooks;
-mod next;
 mod ucma;
 mod verbs;
 

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use cordage_fabric::{Completion, Device, EventQueue};
 use rustix::event::{PollFd, PollFlags};
 
-use super::{Pace, log, random, wait};
+use super::{Pace, log, random_word, wait};
 use crate::fabric::{Address, Card, Dialler, Line};
 use crate::protocol::Request;
 use crate::world::{Action, End, LinkId, World};
@@ -50,7 +50,7 @@ impl Driver {
         }
         let hosts = stores.iter().map(|store| (store.name.clone(), store.host.clone()));
         Ok(Self {
-            world: World::new(random()?, timeout),
+            world: World::new(random_word()?, timeout),
             hosts: Rc::new(RefCell::new(hosts.collect())),
             label: None,
             links: BTreeMap::new(),

@@ -12,18 +12,13 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use cordage_ring::process::random_word;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, Timespec};
 
 fn log(line: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("cordage: {line}\n").as_bytes());
-}
-
-fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(u64::from_ne_bytes(bytes))
 }
 
 /// Turns SIGTERM and SIGINT into a descriptor. Threads that start later inherit that.

@@ -14,7 +14,7 @@ use super::control::Control;
 use super::driver::Driver;
 use super::ethernet::{Ethernet, Interface};
 use super::sockets::{Listener, Sockets};
-use super::{Pace, log, random, stop_signals, wait};
+use super::{Pace, log, random_word, stop_signals, wait};
 use crate::aoe::Slot;
 use crate::export::Export;
 use crate::fabric::Address;
@@ -75,7 +75,7 @@ impl CacheOptions {
         let header = Header {
             kind: Kind::Cache,
             size: self.size.unwrap_or(0),
-            id: random()?,
+            id: random_word()?,
             name: volume.into(),
         };
         let file = medium::open(&self.file, &header, self.format)?;

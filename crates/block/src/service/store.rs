@@ -8,15 +8,15 @@ use anyhow::{Context, Result, bail};
 use cordage_fabric::{Device, Options};
 use rustix::event::{PollFd, PollFlags};
 
-use super::{Pace, log, random, stop_signals, wait};
-use crate::blocks::{UNIT, UNIT_BYTES};
+use super::{Pace, log, random_word, stop_signals, wait};
+use crate::blocks::UNIT_BYTES;
 use crate::buffers;
 use crate::fabric::{Port, Role, Visitor};
 use crate::image::{Header, Image, Kind, medium};
-use crate::protocol::{Reply, Request};
+use crate::protocol::Reply;
 use crate::record::check_name;
 use crate::show_size;
-use crate::store::{Session, Store};
+use crate::store::{Group, Session, Store};
 
 /// Replies leave once there is this much of them, so that the server can start on them.
 const BATCH: u64 = 128 << 10;
@@ -47,8 +47,12 @@ pub fn store(fabric: &Options, options: &StoreOptions) -> Result<()> {
     // The name is taken first, so that no file is made for a store that cannot run.
     let mut port =
         Port::open(&device, Role::Store, name).with_context(|| format!("store {name}"))?;
-    let header =
-        Header { kind: Kind::Store, size: size.unwrap_or(0), id: random()?, name: name.clone() };
+    let header = Header {
+        kind: Kind::Store,
+        size: size.unwrap_or(0),
+        id: random_word()?,
+        name: name.clone(),
+    };
     let opened = medium::open(file, &header, options.format);
     let opened =
         opened.and_then(|file| Image::open(Box::new(file), Kind::Store, name, header.size));
@@ -96,12 +100,9 @@ fn answer(store: &mut Store, visitor: &mut Visitor<Session>) -> bool {
     }
     let mut waiting = 0;
     while waiting < BATCH {
-        let requests = next_requests(visitor);
-        if requests.is_empty() {
-            break;
-        }
+        let Some(group) = Group::gather(|| visitor.take()) else { break };
         worked = true;
-        for reply in store.answer_all(&mut visitor.state, requests) {
+        for reply in store.answer_group(&mut visitor.state, group) {
             waiting = visitor.put(&reply);
             if let Reply::Blocks(blocks) = reply {
                 buffers::give_back(blocks.data);
@@ -110,14 +111,4 @@ fn answer(store: &mut Store, visitor: &mut Visitor<Session>) -> bool {
     }
     visitor.flush();
     worked
-}
-
-/// The next request, and any that follow it for as long as they are small writes.
-fn next_requests(visitor: &mut Visitor<Session>) -> Vec<Request> {
-    let (mut requests, mut blocks) = (Vec::new(), 0);
-    while let Some(request) = (blocks < UNIT).then(|| visitor.take()).flatten() {
-        blocks += if let Request::Write(span, _) = &request { span.len().max(1) } else { UNIT };
-        requests.push(request);
-    }
-    requests
 }

@@ -17,7 +17,7 @@ use crate::store::{Session, Store};
 use crate::volume::open::Plan;
 use crate::world::{Action, End, LinkId, World};
 
-pub const STORE_SIZE: u64 = 3 << 20;
+const STORE_SIZE: u64 = 3 << 20;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub type Slot<T> = Rc<RefCell<Option<T>>>;
@@ -218,7 +218,10 @@ impl Cluster {
         } else if let Some((store, session)) = node.store.as_mut().zip(wire.session.as_mut()) {
             let requests: Vec<_> = wire.requests.drain(..count.min(wire.requests.len())).collect();
             node.creations += requests.iter().filter(|it| matches!(it, Request::Create(_))).count();
-            let replies = store.answer_all(session, requests);
+            let (mut requests, mut replies) = (requests.into_iter(), Vec::new());
+            while let Some(group) = crate::store::Group::gather(|| requests.next()) {
+                replies.extend(store.answer_group(session, group));
+            }
             if node.disk.is_blown() {
                 return Some(wire.node);
             }

@@ -35,9 +35,7 @@ fn fork() -> io::Result<Option<Pid>> {
 
 impl Keeper {
     pub(super) fn start(fabric: &Options, rules: &[Rule]) -> Result<Self> {
-        let mut run = [0; 8];
-        rustix::rand::getrandom(&mut run, rustix::rand::GetRandomFlags::empty())?;
-        let (run, program) = (u64::from_ne_bytes(run).max(1), process::getpid());
+        let (run, program) = (cordage_ring::process::random_word()?.max(1), process::getpid());
         let (mut line, theirs) = UnixStream::pair()?;
         let Some(child) = fork().context("cannot start the keeper of the rules")? else {
             drop(line);

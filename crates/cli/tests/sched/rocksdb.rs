@@ -1,12 +1,12 @@
 //! The RocksDB service, its agent and its load generator, which checks every value.
 
-use cordage_testkit::{Fabric, skip, target_dir};
+use cordage_testkit::{Fabric, skip};
 use serde_json::Value;
 
 #[test]
 fn the_service_answers_through_its_agent_and_then_through_its_fallback() {
     let fabric = Fabric::embedded();
-    let example = fabric.plain(fabric.stage(target_dir().join("examples/rocksdb")));
+    let example = fabric.plain(fabric.stage(cordage_testkit::example("rocksdb")));
     let start = |words: &str| example.clone().words(words).spawn();
     let mut host =
         start("host --listen 127.0.0.1:7000 --fallback 127.0.0.1:7001 --watchdog 1h --pcie");

@@ -1,6 +1,6 @@
 //! The task runtime where it needs the executable: its C library, and a pool on another host.
 
-use cordage_testkit::{Cluster, Command, Fabric, repository, target_dir};
+use cordage_testkit::{Cluster, Command, Fabric, example, repository};
 
 /// The C test program, built as a user would build one.
 fn c_program(fabric: &Fabric) -> Command {
@@ -29,7 +29,7 @@ fn a_c_program_uses_every_call_with_local_and_remote_pools() {
 #[test]
 fn a_pool_on_another_host_runs_calls() {
     let Some(cluster) = Cluster::start(2, "") else { return };
-    let offload = |host: &Fabric| host.plain(host.stage(target_dir().join("examples/offload")));
+    let offload = |host: &Fabric| host.plain(host.stage(example("offload")));
     let mut server = offload(&cluster[1]).words("serve 7400").spawn();
     server.wait_for_output("serving");
     offload(&cluster[0])

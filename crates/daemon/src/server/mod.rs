@@ -91,7 +91,8 @@ struct Server {
 pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
     let config = config_file.map(read_config).transpose()?.unwrap_or_default();
     let user = config.daemon.user.as_ref().map(|user| user.id);
-    privileges::raise_descriptor_limit();
+    // Each endpoint takes four descriptors, and each gate more.
+    cordage_ring::process::raise_descriptor_limit();
     let claim = Claim::take(directory)?;
     // While signals still end a wait for etcd, and a key that is root's can still be read.
     let trunks = config.cluster.as_ref().map(Trunks::open).transpose()?;

@@ -123,8 +123,7 @@ impl Attachment {
         fault::install()?;
         let watched = Watched::new()?;
         fabric.daemon_fd().map(|fd| watched.add(fd, Source::Daemon)).transpose()?;
-        let mut cookie = [0; 8];
-        rustix::rand::getrandom(&mut cookie, rustix::rand::GetRandomFlags::empty())?;
+        let cookie = cordage_ring::process::random_word()?;
         let Joined { id, mode, lid, door, bell, outbox, lifeline } = fabric.join(options)?;
         let endpoint = Arc::new(Endpoint {
             id,
@@ -143,7 +142,7 @@ impl Attachment {
             faults: Default::default(),
             dials: Dials::default(),
             manager: OnceLock::new(),
-            cookie: options.shortcuts.then(|| Box::new(u64::from_ne_bytes(cookie))),
+            cookie: options.shortcuts.then(|| Box::new(cookie)),
             last_domain: 0.into(),
             devices: Lock::default(),
             outbox: outbox.map(Arc::new),

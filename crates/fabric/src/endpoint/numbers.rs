@@ -91,10 +91,7 @@ impl Endpoint {
         let ready = (count.load(Ordering::Acquire) as usize).next_multiple_of(RECORD_BATCH);
         if index >= ready {
             let records = &self.inbox.records[ready..(index + 1).next_multiple_of(RECORD_BATCH)];
-            // One call takes all the page faults. If it fails, the other way says why, or succeeds.
-            if self.inbox.populate(records).is_err() {
-                self.fabric.reserve(self.id, &self.inbox, records)?;
-            }
+            self.inbox.populate_or(records, |it| self.fabric.reserve(self.id, &self.inbox, it))?;
         }
         count.fetch_max(index as u32 + 1, Ordering::AcqRel);
         Ok(())

@@ -46,6 +46,14 @@ pub(crate) struct Sending {
 }
 
 impl Sending {
+    /// Appends a small record, or keeps it until there is room and the link is open.
+    pub(super) fn push_or_keep(&mut self, tag: u8, bytes: &[u8]) {
+        match self.closing {
+            true => self.link.keep(tag, bytes),
+            false => self.link.push_or_keep(tag, bytes),
+        }
+    }
+
     /// Notes a frame on the lane, and returns whether that has made the lane busy.
     pub(super) fn warm(&mut self, len: usize) -> bool {
         self.heat += 1 + len / 256;

@@ -96,29 +96,23 @@ impl Endpoint {
     /// Sends a record now, or whenever there is room.
     pub(crate) fn send_eventually(&self, peer: &Peer, tag: u8, bytes: &[u8]) {
         let mut sending = peer.sending.lock();
-        match sending.closing {
-            true => sending.link.keep(tag, bytes),
-            false => sending.link.push_or_keep(tag, bytes),
-        }
+        sending.push_or_keep(tag, bytes);
         self.follow_record(peer, &mut sending);
     }
 
     /// The same for a datagram, which wakes the peer unless a thread of its own is looking out for one.
     pub(crate) fn post_datagram(&self, peer: &Peer, bytes: &[u8]) {
         let mut sending = peer.sending.lock();
-        if sending.closing || self.is_mediated(&sending) {
-            drop(sending);
-            self.send_eventually(peer, tag::MANAGEMENT, bytes);
-        } else {
-            sending.link.push_or_keep(tag::MANAGEMENT, bytes);
-            if !sending.has_backlog()
-                && sending.link.door().is_some_and(|it| lookout::is_posted(it))
-            {
-                return;
-            }
-            self.follow_record(peer, &mut sending);
-            drop(sending);
+        let is_plain = !(sending.closing || self.is_mediated(&sending));
+        sending.push_or_keep(tag::MANAGEMENT, bytes);
+        if is_plain
+            && !sending.has_backlog()
+            && sending.link.door().is_some_and(|it| lookout::is_posted(it))
+        {
+            return;
         }
+        self.follow_record(peer, &mut sending);
+        drop(sending);
         // An application that has been polling waits for connection events without arming anything.
         // The relay does the same for what it delivers.
         if self.is_direct() {

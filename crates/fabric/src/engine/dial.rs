@@ -312,12 +312,11 @@ impl Listener {
         config: Config,
         queues: Option<(Arc<SharedReceives>, Arc<Completions>)>,
     ) -> Result<(Arc<Self>, usize)> {
-        let mut random = [0; 8];
-        rustix::rand::getrandom(&mut random[..5], rustix::rand::GetRandomFlags::empty())?;
+        let stamp = Stamp(cordage_ring::process::random_word()? >> 24);
         // With its record come those of the first callers.
         let (number, index) = endpoint.new_number()?;
         endpoint.expect_callers(index);
-        let (stamp, calls) = (Stamp(u64::from_le_bytes(random)), Lock::new(Some(HashMap::new())));
+        let calls = Lock::new(Some(HashMap::new()));
         let listener = Arc::new(Self { number, stamp, config, queues, calls });
         endpoint.dials.listeners.lock().insert(number, listener.clone());
         Ok((listener, index))

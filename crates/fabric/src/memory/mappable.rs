@@ -113,9 +113,7 @@ pub(crate) struct Allocations(Arc<Lock<Vec<(Origin, u64)>>>);
 impl Allocations {
     /// Makes `len` zeroed bytes.
     pub(crate) fn allocate(&self, len: usize) -> Result<Allocation> {
-        let mut random = [0; 8];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        let (token, len) = (u64::from_ne_bytes(random) | 1, len.max(1));
+        let (token, len) = (cordage_ring::process::random_word()? | 1, len.max(1));
         let file = fs::memfd_create(name(token), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         // A memory file may be of any size, so the kernel is asked whether it would promise as much.
         Vec::<u8>::new().try_reserve_exact(len).map_err(|_| Error::full("memory"))?;

@@ -8,7 +8,11 @@ use super::*;
 
 fn compile(source: &str, flags: &str) -> Vec<u8> {
     let directory = tempfile::tempdir().unwrap();
-    std::fs::write(directory.path().join("cordage_policy.h"), crate::POLICY_HEADER).unwrap();
+    std::fs::write(
+        directory.path().join("cordage_policy.h"),
+        include_str!("../../include/cordage_policy.h"),
+    )
+    .unwrap();
     std::fs::write(directory.path().join("policy.c"), source).unwrap();
     Command::host(option_env!("CLANG").unwrap_or("clang"))
         .words("-target bpf -mcpu=v3 -O2 -ffreestanding -I . -c policy.c")

@@ -13,6 +13,7 @@ use serde::{Serialize, Serializer};
 
 use self::cluster::Cluster;
 use crate::tables::allow;
+pub use cordage_link::calls::Mode;
 use cordage_units as units;
 pub use metrics::Metrics;
 pub use roce::Roce;
@@ -105,6 +106,7 @@ pub struct Tenant {
     /// The most registered bytes.
     pub max_memory: Option<u64>,
     /// The modes that it may use, fastest first.
+    #[serde(serialize_with = "mode_names")]
     pub modes: Vec<Mode>,
 }
 
@@ -241,27 +243,8 @@ impl Serialize for Operations {
     }
 }
 
-/// How a frame leaves a process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    /// The sender writes the receiver's ring.
-    Direct,
-    /// The kernel decides and copies.
-    Gate,
-    /// The daemon decides and copies.
-    Relay,
-}
-
-impl Mode {
-    /// Its word in the config and on the command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Direct => "direct",
-            Self::Gate => "gate",
-            Self::Relay => "relay",
-        }
-    }
+fn mode_names<S: Serializer>(modes: &[Mode], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(modes.iter().map(|mode| mode.name()))
 }
 
 /// A tenant's class.

@@ -1,6 +1,6 @@
 //! The tutorial's program, as the manual shows it.
 
-use cordage_testkit::{Fabric, repository, target_dir};
+use cordage_testkit::{Fabric, example, repository};
 
 #[test]
 fn the_tutorial_is_short_and_runs() {
@@ -14,6 +14,6 @@ fn the_tutorial_is_short_and_runs() {
         assert!(source.contains(code), "the example does not have:\n{code}");
     }
     let fabric = Fabric::embedded();
-    let program = fabric.stage(target_dir().join("examples/tutorial"));
+    let program = fabric.stage(example("tutorial"));
     fabric.plain(program).succeed().assert_contains("the short task passed the long one");
 }

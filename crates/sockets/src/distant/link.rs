@@ -105,15 +105,13 @@ impl Link {
         channel: Arc<Joined>,
         addresses: (SocketAddr, SocketAddr),
     ) -> Option<Self> {
-        let mut token = [0; 8];
-        rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty()).ok()?;
         Some(Self {
             state: Lock::default(),
             channel,
             station,
             connection: OnceLock::new(),
             addresses,
-            token: u64::from_ne_bytes(token) | 1,
+            token: cordage_ring::process::random_word().ok()? | 1,
             frozen: 0.into(),
             fenced: 0.into(),
             heard: 0.into(),

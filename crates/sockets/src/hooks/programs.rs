@@ -139,10 +139,10 @@ macro_rules! export_variadic {
     ($($name:ident)*) => {$(
         const _: () = {
             extern "C" fn prepare() -> *mut c_void {
-                static ADDRESS: std::sync::atomic::AtomicPtr<c_void> =
-                    std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
+                static NEXT: cordage_abi::next::Next =
+                    cordage_abi::next::Next::new(concat!(stringify!($name), "\0"));
                 process::before_exec(true);
-                crate::hidden::find(&ADDRESS, concat!(stringify!($name), "\0"))
+                NEXT.address()
             }
 
             #[unsafe(no_mangle)]

@@ -8,10 +8,10 @@ mod order;
 mod recording;
 mod remote;
 
-use std::path::PathBuf;
 use std::sync::Mutex;
 
 use cordage_tasks::{Builder, Pool, Runtime};
+use cordage_testkit::example;
 
 /// With no worker, nothing runs until the generator waits, and then in one order.
 fn with_workers(workers: usize) -> Builder {
@@ -30,9 +30,4 @@ impl Log {
     fn take(&self) -> String {
         std::mem::take(&mut self.0.lock().unwrap())
     }
-}
-
-/// `cargo test` builds the examples before it runs anything.
-fn example(name: &str) -> PathBuf {
-    cordage_testkit::target_dir().join("examples").join(name)
 }

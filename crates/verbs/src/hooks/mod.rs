@@ -22,7 +22,7 @@ macro_rules! hooks {
     };
     (@one $next:ident $name:ident ($($parameter:ident: $type:ty),*) $result:ty $body:block) => {
         mod $name {
-            use crate::next::Next;
+            use cordage_abi::next::Next;
             pub static NEXT: Next = Next::new(concat!(stringify!($name), "\0"));
         }
 

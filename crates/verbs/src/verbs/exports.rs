@@ -62,7 +62,7 @@ macro_rules! exports {
         #[allow(dead_code)]
         pub mod stock {
             use super::*;
-            use crate::next::Next;
+            use cordage_abi::next::Next;
             $(
                 pub unsafe fn $name($($argument: $type),*) -> Option<$result> {
                     type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;

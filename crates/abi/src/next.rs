@@ -1,10 +1,8 @@
-//! Finds the definitions that this library's exports hide, in libc and the stock libibverbs.
+//! Finds the definitions that a preloaded library's exports hide.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-
-use crate::border::keeping_errno;
 
 /// A symbol of a library that comes after this one, looked up once.
 pub struct Next {
@@ -19,15 +17,22 @@ impl Next {
         Self { name, address: AtomicPtr::new(ptr::null_mut()) }
     }
 
-    /// The symbol's address. After the first success this is one load.
+    /// The symbol's address. After the first success this is one load. It leaves `errno` as it was.
     #[inline]
     pub fn get(&self) -> Option<NonNull<c_void>> {
-        NonNull::new(self.address.load(Relaxed)).or_else(|| keeping_errno(|| self.look_up()))
+        NonNull::new(self.address.load(Relaxed)).or_else(|| self.look_up())
+    }
+
+    /// The same, or null.
+    #[inline]
+    pub fn address(&self) -> *mut c_void {
+        self.get().map_or(ptr::null_mut(), NonNull::as_ptr)
     }
 
     #[cold]
     fn look_up(&self) -> Option<NonNull<c_void>> {
-        let name = self.name.as_ptr();
+        // SAFETY: `errno` is this thread's own.
+        let (name, errno) = (self.name.as_ptr(), unsafe { *libc::__errno_location() });
         // SAFETY: both strings are NUL-terminated.
         let versioned = |node: &CStr| unsafe { libc::dlvsym(libc::RTLD_NEXT, name, node.as_ptr()) };
         let address = self.versions().find_map(|node| NonNull::new(versioned(node)));
@@ -39,6 +44,8 @@ impl Next {
             // SAFETY: no precondition. This clears an error that is not the program's.
             None => _ = unsafe { libc::dlerror() },
         }
+        // SAFETY: `errno` is this thread's own.
+        unsafe { *libc::__errno_location() = errno };
         address
     }
 
@@ -51,6 +58,6 @@ impl Next {
             _ if name.contains("xstat") => &[c"GLIBC_2.2.5", c"GLIBC_2.4", c"GLIBC_2.17"],
             _ => &[],
         };
-        glibc.iter().copied().chain(cordage_abi::symbols::version_of(name))
+        glibc.iter().copied().chain(crate::symbols::version_of(name))
     }
 }
