@@ -3,6 +3,8 @@
 use std::fmt::Write;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread::{Builder, JoinHandle};
 use std::time::Instant;
 
 use cordage_units::show_size;
@@ -11,6 +13,8 @@ use crate::report::Paging;
 
 /// With this many points, every other is dropped.
 const POINTS: usize = 1024;
+/// The least seconds between two points.
+const SPACING: f64 = 0.1;
 const LEFT: f64 = 90.0;
 const WIDTH: f64 = 680.0;
 
@@ -22,36 +26,61 @@ struct Point {
     faults: u64,
 }
 
+/// Drawing and writing happen on a thread of its own, so that no fault waits for them. Dropping it
+/// waits for the last drawing.
 pub struct Chart {
-    file: File,
     start: Instant,
-    points: Vec<Point>,
-    /// The least seconds between two points.
-    spacing: f64,
+    /// When the next point is due, in seconds.
+    due: f64,
+    painter: Option<(SyncSender<Point>, JoinHandle<()>)>,
 }
 
 impl Chart {
-    pub fn new(file: File) -> Self {
-        Self { file, start: Instant::now(), points: Vec::new(), spacing: 0.1 }
+    pub fn start(file: File) -> std::io::Result<Self> {
+        let (sender, receiver) = mpsc::sync_channel(POINTS);
+        let thread = Builder::new().name("chart".into()).spawn(move || paint(&file, &receiver))?;
+        Ok(Self { start: Instant::now(), due: 0.0, painter: Some((sender, thread)) })
     }
 
-    /// Adds a point if one is due, and then draws the file anew.
+    /// Adds a point if one is due. It never waits: a file that is stuck loses points.
     pub fn note(&mut self, &Paging { hot, cold, faults, .. }: &Paging) {
         let seconds = self.start.elapsed().as_secs_f64();
-        if self.points.last().is_some_and(|last| seconds < last.seconds + self.spacing) {
-            return;
+        if let Some((sender, _)) = self.painter.as_ref().filter(|_| seconds >= self.due) {
+            self.due = seconds + SPACING.max(2.0 * seconds / POINTS as f64);
+            let _ = sender.try_send(Point { seconds, hot, cold, faults });
         }
+    }
+}
+
+impl Drop for Chart {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.painter.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn paint(file: &File, arrivals: &Receiver<Point>) {
+    let mut run = Run { points: Vec::new() };
+    while let Ok(first) = arrivals.recv() {
+        [first].into_iter().chain(arrivals.try_iter()).for_each(|point| run.add(point));
+        let svg = run.draw(run.points.last().unwrap_or(&first).seconds);
+        // A chart is not worth stopping the program for.
+        let _ = file.write_all_at(svg.as_bytes(), 0).and_then(|()| file.set_len(svg.len() as u64));
+    }
+}
+
+struct Run {
+    points: Vec<Point>,
+}
+
+impl Run {
+    fn add(&mut self, point: Point) {
         if self.points.len() == POINTS {
             self.points = self.points.iter().step_by(2).copied().collect();
-            self.spacing = 2.0 * seconds / POINTS as f64;
         }
-        self.points.push(Point { seconds, hot, cold, faults });
-        let svg = self.draw(seconds);
-        // A chart is not worth stopping the program for.
-        let _ = self
-            .file
-            .write_all_at(svg.as_bytes(), 0)
-            .and_then(|()| self.file.set_len(svg.len() as u64));
+        self.points.push(point);
     }
 
     fn draw(&self, end: f64) -> String {
@@ -92,5 +121,23 @@ impl Chart {
              <text x='770' y='388'>{end:.1} s</text></g>\n</svg>\n"
         );
         svg
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_point_is_in_the_file_once_the_chart_is_dropped() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut chart = Chart::start(file.reopen().unwrap()).unwrap();
+        for step in 1..=500 {
+            chart.due = 0.0;
+            chart.note(&Paging { hot: step << 20, ..Paging::default() });
+        }
+        drop(chart);
+        let svg = std::fs::read_to_string(file.path()).unwrap();
+        assert!(svg.contains(&show_size(500 << 20)) && svg.ends_with("</svg>\n"), "{svg}");
     }
 }

@@ -27,6 +27,8 @@ use crate::{guardian, mover, say};
 
 /// The library that the program must preload.
 pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mover.so"));
+/// A name for its file, with a hash of its content.
+pub const LIBRARY_NAME: &str = concat!("cordage-tier-", env!("CORDAGE_TIER_HASH"), ".so");
 /// The environment variable by which that finds the pager.
 pub const VARIABLE: &str = "CORDAGE_TIER";
 const READY: &str = "\0";
@@ -124,7 +126,7 @@ impl Launch {
         let device = Device::open(&self.fabric)?;
         let shelf = Shelf::open(&self.places, self.size, &device)?;
         let create = |path| File::create(&path).with_context(|| format!("cannot write {path:?}"));
-        let chart = self.chart.map(create).transpose()?.map(Chart::new);
+        let chart = self.chart.map(create).transpose()?.map(Chart::start).transpose()?;
 
         let mut options = HostOptions::default();
         let secret =
@@ -132,7 +134,7 @@ impl Launch {
         (options.watchdog, options.secret) = (self.watchdog, secret);
         let program = self.program.to_string_lossy().chars().take(256).collect();
         let report = Paging { pid, program, ..Paging::default() };
-        let pager = Pager::new(
+        let mut pager = Pager::new(
             (device.clone(), &options),
             self.settings,
             shelf,
@@ -147,8 +149,8 @@ impl Launch {
         } else if self.agent.is_some() {
             pager.host().listen(&device, ([127, 0, 0, 1], 0).into())?;
         }
-        if let Some(mut agent) = self.agent {
-            pager.host().start_agent(&mut agent).context("cannot start the agent")?;
+        if let Some(agent) = self.agent {
+            pager.start_agent(agent).context("cannot start the agent")?;
         }
         Ok(pager)
     }

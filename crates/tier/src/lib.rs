@@ -16,7 +16,7 @@ mod protocol;
 mod report;
 mod shelf;
 
-pub use self::launch::{LIBRARY, Launch, VARIABLE};
+pub use self::launch::{LIBRARY, LIBRARY_NAME, Launch, VARIABLE};
 pub use self::lender::Lender;
 pub use self::policy::{Clock, Decider, Sol};
 pub use self::protocol::{Settings, Tiering};

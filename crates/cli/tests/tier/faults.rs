@@ -49,6 +49,19 @@ fn the_clock_takes_over_from_a_dead_agent() {
 }
 
 #[test]
+fn an_agent_that_cannot_attach_says_why() {
+    // The pager takes the tenant's one endpoint.
+    let fabric = Fabric::managed("[tenant.small]\nusers = [65534]\nmax_endpoints = 1\n");
+    if can_tier(&Fabric::embedded()) {
+        let mut program = case(&fabric, &format!("--to file:cold {QUICK}"), "hold").spawn();
+        program.wait_for_output("filled");
+        program.wait_for_output("the agent cannot attach, so the clock policy decides: ");
+        program.signal(Signal::USR1);
+        program.succeed().assert_contains("verified").assert_contains("endpoint");
+    }
+}
+
+#[test]
 fn a_full_tier_stops_eviction_and_says_so() {
     let setup = cordage_testkit::Setup::default().shm_bytes(12 * MIB);
     let Some(fabric) = setup.start_embedded().filter(can_tier) else { return };

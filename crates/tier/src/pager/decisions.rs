@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use cordage_agent::{Outcome, Transaction};
+use cordage_agent::{Outcome, Ticket, Transaction};
 
 use super::space::{Space, pages_of};
 use super::watch::Watch;
@@ -13,7 +13,42 @@ use crate::protocol::{Decision, Pages, State, Tiering};
 /// A resource is a process's number above a batch's.
 const BATCH_BITS: u32 = 40;
 
+/// How long an eviction may hold up the transactions behind it.
 const STUCK: Duration = Duration::from_secs(1);
+const FULL: &str = "the cold tier is full";
+
+/// An eviction that is under way.
+pub(super) struct Eviction {
+    ticket: Ticket,
+    resource: u64,
+    since: Instant,
+    /// The batch's pages then.
+    before: Option<Pages>,
+}
+
+/// What is known when the wait for an eviction ends.
+#[derive(Clone, Copy)]
+struct Ending {
+    before: Option<Pages>,
+    /// `None` if the process has gone.
+    after: Option<Pages>,
+    is_stuck: bool,
+    was_refused: bool,
+}
+
+impl Ending {
+    fn outcome(self) -> Outcome<()> {
+        let Some((before, after)) = self.before.zip(self.after) else { return Outcome::Stale };
+        // Pages of zeroes leave without becoming cold, and others may be back already.
+        let has_left = after.hot < before.hot || after.cold > before.cold || before.hot == 0;
+        Outcome::Failed(match self {
+            Self { is_stuck: true, .. } => "the process has not given the pages up in time".into(),
+            Self { was_refused: true, .. } => FULL.into(),
+            _ if !has_left => "its pages are pinned, or in use".into(),
+            _ => return Outcome::Applied(()),
+        })
+    }
+}
 
 fn resource(watch: &Watch, batch: u64) -> u64 {
     watch.number << BATCH_BITS | (batch / BATCH)
@@ -60,22 +95,37 @@ impl Pager {
         Some((find(spaces, resource >> BATCH_BITS)?, (resource & ((1 << BATCH_BITS) - 1)) * BATCH))
     }
 
+    /// Where a batch's pages are now, if its process is still there.
+    fn pages(&mut self, resource: u64) -> Option<Pages> {
+        let (space, batch) = Self::locate(&mut self.spaces, resource)?;
+        Some(space.watch.as_ref()?.pages(batch, &space.ledger))
+    }
+
     /// Takes the next transaction, unless an eviction is under way. True if another may follow at once.
     pub(super) fn decide(&mut self) -> bool {
         // A process that is stopped must not hold up the others' for ever.
-        let is_recent = self.evicting.as_ref().is_some_and(|(_, since)| since.elapsed() < STUCK);
+        let is_recent = self.evicting.as_ref().is_some_and(|it| it.since.elapsed() < STUCK);
         if self.storing.is_some()
             || is_recent && self.watches().any(|watch| watch.takes.is_evicting())
         {
             return false;
         }
-        if let Some((ticket, _)) = self.evicting.take() {
-            let _ = self.queue.lock().finish(ticket, Outcome::Applied(()));
+        if let Some(Eviction { ticket, resource, since, before }) = self.evicting.take() {
+            let after = self.pages(resource);
+            let watch = Self::locate(&mut self.spaces, resource).and_then(|it| it.0.watch.as_ref());
+            let is_stuck = watch.is_some_and(|watch| watch.takes.is_evicting());
+            let was_refused = self.refused.is_some_and(|time| time >= since);
+            let outcome = Ending { before, after, is_stuck, was_refused }.outcome();
+            let _ = self.queue.lock().finish(ticket, outcome);
         }
         let Some(transaction) = self.queue.lock().poll() else { return false };
         match self.carry_out(&transaction) {
             Some(outcome) => _ = self.queue.lock().finish(transaction.ticket, outcome),
-            None => self.evicting = Some((transaction.ticket, Instant::now())),
+            None => {
+                let (ticket, resource) = (transaction.ticket, transaction.guards[0].resource);
+                let (since, before) = (Instant::now(), self.pages(resource));
+                self.evicting = Some(Eviction { ticket, resource, since, before });
+            }
         }
         true
     }
@@ -108,9 +158,37 @@ impl Pager {
             return Some(Outcome::Applied(()));
         }
         if self.refused.is_some_and(|time| time.elapsed() < self.settings.epoch) {
-            return Some(Outcome::Failed("the cold tier is full".into()));
+            return Some(Outcome::Failed(FULL.into()));
         }
         watch.evict(batch);
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_eviction_is_applied_only_if_pages_have_left() {
+        let pages = |hot, cold| Some(Pages { hot, cold });
+        let done = Ending {
+            before: pages(64, 0),
+            after: pages(0, 64),
+            is_stuck: false,
+            was_refused: false,
+        };
+        for (ending, expected) in [
+            (done, "Applied"),
+            (Ending { after: pages(0, 0), ..done }, "Applied"),
+            (Ending { after: pages(3, 61), ..done }, "Applied"),
+            (Ending { after: pages(64, 0), ..done }, "pinned"),
+            (Ending { after: pages(32, 32), was_refused: true, ..done }, FULL),
+            (Ending { after: pages(64, 0), is_stuck: true, ..done }, "in time"),
+            (Ending { after: None, ..done }, "Stale"),
+        ] {
+            let outcome = format!("{:?}", ending.outcome());
+            assert!(outcome.contains(expected), "{outcome} is not {expected}");
+        }
     }
 }

@@ -9,16 +9,19 @@ mod survey;
 mod takes;
 mod watch;
 
+use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use cordage_agent::{Host, HostOptions, Queue, QueueKind, Ticket};
+use cordage_agent::{Host, HostOptions, Queue, QueueKind};
 use cordage_fabric::Device;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use self::decisions::Eviction;
 pub use self::door::Door;
 use self::ledger::Ledger;
 use self::space::{Parcel, Space};
@@ -35,6 +38,8 @@ use crate::{BATCH_PAGES, PAGE, say};
 const RETRY: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(2));
 
 pub struct Pager {
+    // The chart is whole before the pager is seen to have gone.
+    chart: Option<Chart>,
     // Its queue goes before it does.
     queue: Queue<Tiering>,
     host: Host<Tiering>,
@@ -45,15 +50,15 @@ pub struct Pager {
     /// The program's first process, until it has ended.
     program: Option<OwnedFd>,
     spaces: Vec<Space>,
-    /// The eviction that is under way, and since when.
-    evicting: Option<(Ticket, Instant)>,
+    evicting: Option<Eviction>,
     /// The pages that are on their way to the shelf, and the number of their process.
     storing: Option<(u64, Vec<Parcel>)>,
     /// When the shelf last refused a page.
     refused: Option<Instant>,
     dismissals: u64,
     report: Paging,
-    chart: Option<Chart>,
+    /// What an agent that the pager has started says on its standard error.
+    complaints: Option<PipeReader>,
     random: SmallRng,
 }
 
@@ -84,6 +89,7 @@ impl Pager {
             dismissals: 0,
             report,
             chart,
+            complaints: None,
             random,
         };
         pager.show();
@@ -92,6 +98,25 @@ impl Pager {
 
     pub fn host(&self) -> &Host<Tiering> {
         &self.host
+    }
+
+    /// Starts an agent. What it says is passed on while the program runs: afterwards, one that is still
+    /// starting fails to attach, and that is no news.
+    pub fn start_agent(&mut self, mut agent: Command) -> Result<()> {
+        let (complaints, theirs) = io::pipe()?;
+        rustix::io::ioctl_fionbio(&complaints, true)?;
+        self.host.start_agent(agent.stderr(theirs))?;
+        self.complaints = Some(complaints);
+        Ok(())
+    }
+
+    fn pass_on_complaints(&mut self) {
+        let mut text = [0; 1024];
+        match self.complaints.as_mut().map(|pipe| pipe.read(&mut text)) {
+            Some(Ok(0)) => self.complaints = None,
+            Some(Ok(len)) => _ = io::stderr().write_all(&text[..len]),
+            _ => {}
+        }
     }
 
     /// Serves until the program, and every process that has a page here, has ended.
@@ -234,6 +259,7 @@ impl Pager {
     fn tick(&mut self, now: Instant) {
         self.spaces.retain(|space| !space.is_over());
         self.tell_agent(now);
+        self.pass_on_complaints();
         let status = self.host.status();
         if std::mem::replace(&mut self.dismissals, status.dismissals) < status.dismissals
             && let Some(why) = status.last_dismissal

@@ -137,6 +137,10 @@ impl Watch {
         pages
     }
 
+    pub fn pages(&self, batch: u64, ledger: &Ledger) -> Pages {
+        Self::count(batch, self.batches.get(&batch).map_or(0, |it| it.present), ledger)
+    }
+
     /// Whether the agent knows how the batch is.
     pub fn is_told(&self, batch: u64, ledger: &Ledger) -> bool {
         self.batches.get(&batch).is_some_and(|it| it.told == Self::count(batch, it.present, ledger))
