@@ -4,6 +4,8 @@
 # make modes [MODES=gate]         the compatibility tests under a daemon, in each mode
 # make quick                      formatting, clippy and the unit tests
 # make soak [TIME=1h] [SEED=N]    verified workloads on three hosts, under faults; it needs root
+# make deb                        the Debian package, in target/debian
+# make check-arm                  cargo check for aarch64; `make test-arm` runs a few tests in emulation
 # make bench SUITE=NAME [JSON=1]  a benchmark suite; also ROW=NAME, ROUNDS=N and CHARTS=DIR
 #
 # Each installs the Debian or Ubuntu packages that it lacks, as root or through sudo.
@@ -19,16 +21,19 @@ DOCS_FABRIC := $(abspath $(TARGET))/docs-fabric
 COMPATIBILITY_TESTS := verbs:: ibverbs_utils:: perftest:: cm:: virtual_hosts:: ecosystem:: $(addprefix --skip ,\
 	::embedded:: in_a_container has_a_test soft_roce real_devices conda::)
 
-BUILD_PACKAGES := gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config
+BUILD_PACKAGES := ca-certificates gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config
 DEMO_PACKAGES := perftest
 BENCH_PACKAGES := librocksdb-dev redis-server librdmacm-dev tmux curl perftest ucx-utils openmpi-bin netpipe-openmpi hpcc iperf3 nftables iproute2
 BENCH_PACKAGES += fio nbdkit g++ libtbb-dev
 BENCH_PACKAGES += sockperf redis-tools nginx-light wrk
 SOCKET_PACKAGES := memcached postgresql curl openssh-server openssh-client libnss-wrapper nodejs \
-	golang-go $(shell /usr/bin/python3 -c \
-	'import sys; print("libpython3.%d-testsuite" % sys.version_info[1])' 2>/dev/null)
+	golang-go
+# Its name has Python's version, so the shell finds it once Python has been installed.
+PYTHON_TESTS := $$(/usr/bin/python3 -c 'import sys; print("libpython3.%d-testsuite" % sys.version_info[1])')
 SOAK_PACKAGES := openmpi-bin libopenmpi-dev redis-server redis-tools nftables iproute2
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
+DEB_PACKAGES := dpkg-dev binutils
+ARM_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 LINT_PACKAGES := shellcheck python3-venv
 # Under systemd, Debian's prometheus starts a service. The tests run their own, so it can be disabled.
 TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
@@ -36,7 +41,9 @@ TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-de
 TEST_PACKAGES += $(SOCKET_PACKAGES) $(SOAK_PACKAGES)
 TEST_PACKAGES += qemu-utils libnbd-bin nbd-client e2fsprogs graphviz
 TEST_PACKAGES += etcd-server vde-switch vde-wirefilter
+TEST_PACKAGES += $(DEB_PACKAGES) git man-db netbase procps python3 systemd
 
+.PHONY: deb check-arm test-arm arm-tools
 .PHONY: build demo test modes quick soak bench lint lint-rust loom
 .NOTPARALLEL:
 
@@ -48,8 +55,31 @@ demo: build
 	@scripts/install-packages $(DEMO_PACKAGES)
 	@scripts/demo $(TARGET)/release/cordage
 
+deb: build
+	@scripts/install-packages $(DEB_PACKAGES)
+	@packaging/build-deb $(TARGET)/release/cordage $(TARGET)/debian
+
+ARM := aarch64-unknown-linux-gnu
+# The executable's build script links the shims, which shows as much without optimising them.
+ARM_CARGO := CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
+	CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off \
+	PKG_CONFIG_ALLOW_CROSS=1 $(CARGO)
+
+arm-tools:
+	@scripts/install-packages $(BUILD_PACKAGES) $(ARM_PACKAGES)
+	@test -d "$$(rustc --print target-libdir --target $(ARM))" || rustup target add $(ARM)
+
+check-arm: arm-tools
+	$(ARM_CARGO) check --locked --workspace --features gate --all-targets --target $(ARM)
+
+test-arm: arm-tools
+	@scripts/install-packages qemu-user
+	$(ARM_CARGO) test --locked -p cordage-ring -p cordage-link -p cordage-fabric --lib --target $(ARM)
+
 test:
 	@scripts/install-packages $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES)
+	@scripts/install-packages $(PYTHON_TESTS)
 	@$(MAKE) --no-print-directory lint loom
 	@rm -rf $(DOCS_FABRIC)
 	CORDAGE_FABRIC=$(DOCS_FABRIC) $(CARGO) test --locked --workspace --features gate --no-fail-fast

@@ -6,6 +6,7 @@ mod cluster;
 mod daemon;
 mod doctor;
 mod fault;
+mod manual;
 mod metrics;
 mod policy;
 mod run;
@@ -60,6 +61,10 @@ enum Command {
     Block(block::Options),
     /// Keep a program's cold pages in a file, or in memory that others lend
     Tier(tier::Options),
+    /// Write the shims, manual pages and completions of an installation
+    Unpack(manual::Unpack),
+    /// Print a shell's completions
+    Completions(manual::Completions),
 }
 
 /// The option that every subcommand shares.
@@ -96,6 +101,8 @@ fn main() -> ExitCode {
         Command::Daemon(options) => (daemon::daemon(options), 1),
         Command::Block(options) => (block::block(options), 1),
         Command::Cluster(options) => (cluster::cluster(options), 1),
+        Command::Unpack(options) => (manual::unpack(options), 1),
+        Command::Completions(options) => (manual::completions(options), 1),
         Command::Sdk(options) => (sdk::sdk(options), 1),
         Command::Policy(options) => (policy::policy(options), 1),
         Command::Sched(options) => sched::sched(options),

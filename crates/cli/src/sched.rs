@@ -11,6 +11,7 @@ use anyhow::{Result, bail};
 use clap::{Args, Subcommand, ValueEnum};
 use cordage_agent::{Agent, Delay, Dismissal, Error, Status};
 use cordage_fabric::Device;
+use cordage_policy::config::Metrics;
 use cordage_sched::policy::{Fair, Fifo, MultiQueue, Shinjuku};
 use cordage_sched::processes::{Supervisor, SupervisorOptions};
 use cordage_sched::{Dispatcher, Policy};
@@ -23,7 +24,11 @@ use crate::FabricOption;
 pub const SECRET: &str = "CORDAGE_AGENT_SECRET";
 
 #[derive(Args)]
+#[command(mut_arg("fabric", |option| option.global(true)))]
 pub struct Options {
+    #[command(flatten)]
+    fabric: FabricOption,
+
     #[command(subcommand)]
     action: Action,
 }
@@ -38,13 +43,12 @@ enum Action {
 
 #[derive(Args)]
 struct Run {
-    #[command(flatten)]
-    fabric: FabricOption,
     /// The cores to run on, such as 0,2-3. One process for each runs at a time [default: all]
     #[arg(long, value_name = "LIST", value_parser = cores)]
     cores: Option<Cores>,
-    /// Accept agents at this address on the fabric. They must share $CORDAGE_AGENT_SECRET, if it is set
-    #[arg(long, value_name = "IP:PORT")]
+    /// Accept agents at this address on the fabric; a port alone is on 127.0.0.1.
+    /// They must share $CORDAGE_AGENT_SECRET, if it is set
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = Metrics::address)]
     listen: Option<SocketAddr>,
     /// How long an agent may be silent before the local policy takes over
     #[arg(long, value_name = "TIME", default_value = "20ms", value_parser = duration)]
@@ -59,10 +63,8 @@ struct Run {
 
 #[derive(Args)]
 struct Decide {
-    #[command(flatten)]
-    fabric: FabricOption,
     /// Where the scheduler listens on the fabric
-    #[arg(value_name = "IP:PORT")]
+    #[arg(value_name = "[ADDRESS:]PORT", value_parser = Metrics::address)]
     address: SocketAddr,
     /// The order in which tasks run
     #[arg(long, default_value = "fair", ignore_case = true)]
@@ -112,12 +114,12 @@ pub fn secret() -> String {
 }
 
 /// The result, and the exit status if it is an error. A program that has run ends this process.
-pub fn sched(options: Options) -> (Result<()>, u8) {
-    match options.action {
-        Action::Agent(options) => (decide(options), 1),
+pub fn sched(Options { fabric, action }: Options) -> (Result<()>, u8) {
+    match action {
+        Action::Agent(options) => (decide(fabric, options), 1),
         Action::Run(options) => {
             let name = options.command[0].clone();
-            match run(options) {
+            match run(fabric, options) {
                 Ok(Ok(status)) => end_like(status),
                 Ok(Err(error)) => {
                     let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
@@ -129,14 +131,14 @@ pub fn sched(options: Options) -> (Result<()>, u8) {
     }
 }
 
-fn run(options: Run) -> Result<io::Result<ExitStatus>> {
+fn run(fabric: FabricOption, options: Run) -> Result<io::Result<ExitStatus>> {
     let mut settings = SupervisorOptions::default();
     settings.cores = options.cores.map_or(settings.cores, |cores| cores.0);
     (settings.host.watchdog, settings.host.secret) = (options.watchdog, secret());
     settings.host.delay = options.delay.unwrap_or_default();
     let supervisor = Supervisor::new(&settings)?;
     if let Some(address) = options.listen {
-        let bound = supervisor.listen(&options.fabric.options()?, address)?;
+        let bound = supervisor.listen(&fabric.options()?, address)?;
         if address.port() == 0 {
             let _ = writeln!(io::stderr(), "cordage: agents attach at {bound}");
         }
@@ -168,7 +170,7 @@ fn end_like(status: ExitStatus) -> ! {
     std::process::exit(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
 }
 
-fn decide(options: Decide) -> Result<()> {
+fn decide(fabric: FabricOption, options: Decide) -> Result<()> {
     let policy: Box<dyn Policy> = match (options.policy, options.slice) {
         (PolicyName::Fair, None) => Box::new(Fair::default()),
         (PolicyName::Fifo, None) => Box::new(Fifo::default()),
@@ -176,7 +178,7 @@ fn decide(options: Decide) -> Result<()> {
         (PolicyName::MultiQueue, slice) => Box::new(slice.map(MultiQueue::new).unwrap_or_default()),
         _ => bail!("--slice is for the policies shinjuku and multi-queue"),
     };
-    let device = Device::open(&options.fabric.options()?)?;
+    let device = Device::open(&fabric.options()?)?;
     let mut agent = Agent::connect(&device, options.address, &secret())?;
     agent.set_spin(options.spin);
     let _ = writeln!(io::stdout(), "attached to {}", options.address);

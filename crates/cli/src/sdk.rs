@@ -48,10 +48,14 @@ pub fn sdk(options: Options) -> Result<()> {
         (lib.join("libcordage-tasks.so"), TASKS),
         (lib.join("pkgconfig/cordage-tasks.pc"), tasks.as_bytes()),
     ];
-    for (path, content) in headers.chain(rest) {
-        replace(&path, content).with_context(|| format!("cannot write {path:?}"))?;
-        writeln!(io::stdout(), "{}", path.display())?;
-    }
+    headers.chain(rest).try_for_each(|(path, content)| install(&path, content))
+}
+
+/// Writes a file, and lists it.
+pub fn install(path: &Path, content: &[u8]) -> Result<()> {
+    replace(path, content).with_context(|| format!("cannot write {path:?}"))?;
+    // A reader that has seen enough must not leave the installation half done.
+    let _ = writeln!(io::stdout(), "{}", path.display());
     Ok(())
 }
 

@@ -2,26 +2,31 @@
 
 use std::convert::Infallible;
 use std::ffi::OsString;
-use std::hash::{BuildHasher, DefaultHasher, Hasher, RandomState};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 use cordage_agent::{Agent, Dismissal, Error};
 use cordage_fabric::Device;
-use cordage_tier::{Clock, Decider, LIBRARY, Launch, Lender, Place, Settings, Sol, VARIABLE};
+use cordage_policy::config::Metrics;
+use cordage_tier::{Clock, Decider, Launch, Lender, Place, Settings, Sol, VARIABLE};
 use cordage_units::{duration, show_size, size};
 
 use crate::FabricOption;
-use crate::run::{self, cache::Cache, program::Program};
+use crate::run::{self, program::Program, shims};
 use crate::sched::{SECRET, secret};
 
 #[derive(Args)]
+#[command(mut_arg("fabric", |option| option.global(true)))]
 pub struct Options {
+    #[command(flatten)]
+    fabric: FabricOption,
+
     #[command(subcommand)]
     action: Action,
 }
@@ -38,8 +43,6 @@ enum Action {
 
 #[derive(Args)]
 struct Run {
-    #[command(flatten)]
-    fabric: FabricOption,
     /// Where cold pages go: file:PATH, fabric:NAME or fabric:NAME@HOST. Give two, and each has every page
     #[arg(long, value_name = "PLACE", required = true)]
     to: Vec<Place>,
@@ -61,9 +64,10 @@ struct Run {
     /// The time between migrations [default: 4 times the longest scan period]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     epoch: Option<Duration>,
-    /// Start no agent, and accept agents at this address on the fabric. They must share
+    /// Start no agent, and accept agents at this address on the fabric; a port alone is on 127.0.0.1.
+    /// They must share
     /// $CORDAGE_AGENT_SECRET, if it is set
-    #[arg(long, value_name = "IP:PORT")]
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = Metrics::address)]
     listen: Option<SocketAddr>,
     /// How long an agent may be silent before the clock policy takes over
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
@@ -78,8 +82,6 @@ struct Run {
 
 #[derive(Args)]
 struct Lend {
-    #[command(flatten)]
-    fabric: FabricOption,
     /// What borrowers call it
     #[arg(long)]
     name: String,
@@ -90,10 +92,8 @@ struct Lend {
 
 #[derive(Args)]
 struct Decide {
-    #[command(flatten)]
-    fabric: FabricOption,
     /// Where the program's pager listens on the fabric
-    #[arg(value_name = "IP:PORT", required_unless_present = "started")]
+    #[arg(value_name = "[ADDRESS:]PORT", value_parser = Metrics::address, required_unless_present = "started")]
     address: Option<SocketAddr>,
     /// What decides which pages are cold
     #[arg(long, default_value = "sol", ignore_case = true)]
@@ -109,27 +109,24 @@ enum PolicyName {
 }
 
 /// The result, and the exit status if it is an error.
-pub fn tier(options: Options) -> (Result<()>, u8) {
-    match options.action {
-        Action::Lend(options) => (lend(options), 1),
-        Action::Agent(options) => (decide(options), 1),
+pub fn tier(Options { fabric, action }: Options) -> (Result<()>, u8) {
+    match action {
+        Action::Lend(options) => (lend(fabric, options), 1),
+        Action::Agent(options) => (decide(fabric, options), 1),
         Action::Run(options) => {
-            let Err(error) = launch(*options);
+            let Err(error) = launch(fabric, *options);
             let status = run::exit_status(&error);
             (Err(error), status)
         }
     }
 }
 
-fn launch(options: Run) -> Result<Infallible> {
+fn launch(fabric: FabricOption, options: Run) -> Result<Infallible> {
     let (name, arguments) = options.command.split_first().expect("clap requires a program");
     let program = Program::find(name, true)?;
-    let mut hasher = DefaultHasher::new();
-    hasher.write(LIBRARY);
-    let library =
-        Cache::open()?.store(&format!("cordage-tier-{:016x}.so", hasher.finish()), LIBRARY)?;
+    let library = shims::TIER.path()?;
 
-    let fabric = options.fabric.options()?;
+    let fabric = fabric.options()?;
     let mut agent = Command::new(std::env::current_exe()?);
     agent.args(["tier", "agent", "--started"]).env_remove(VARIABLE);
     agent.envs(fabric.fabric.iter().map(|path| ("CORDAGE_FABRIC", path)));
@@ -158,8 +155,8 @@ fn launch(options: Run) -> Result<Infallible> {
     Err(run::become_program(name, command))
 }
 
-fn lend(options: Lend) -> Result<()> {
-    let device = Device::open(&options.fabric.options()?)?;
+fn lend(fabric: FabricOption, options: Lend) -> Result<()> {
+    let device = Device::open(&fabric.options()?)?;
     let lender = Lender::new(&device, options.name.trim(), options.size)?;
     let _ =
         writeln!(io::stdout(), "lending up to {} as {:?}", show_size(options.size), options.name);
@@ -167,19 +164,17 @@ fn lend(options: Lend) -> Result<()> {
     Err(error)
 }
 
-fn decide(options: Decide) -> Result<()> {
+fn decide(fabric: FabricOption, options: Decide) -> Result<()> {
     let mut agent = match options.address {
         Some(address) => {
-            let device = Device::open(&options.fabric.options()?)?;
+            let device = Device::open(&fabric.options()?)?;
             let agent = Agent::connect(&device, address, &secret())?;
             let _ = writeln!(io::stdout(), "attached to {address}");
             agent
         }
-        // The program may be over already, and the pager carries on without it anyway.
-        None => match Agent::from_env() {
-            Ok(agent) => agent,
-            Err(_) => return Ok(()),
-        },
+        None => {
+            Agent::from_env().context("the agent cannot attach, so the clock policy decides")?
+        }
     };
     agent.set_spin(Duration::ZERO);
     let end = match options.policy {

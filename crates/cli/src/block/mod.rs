@@ -17,7 +17,11 @@ use self::text::Bar;
 use crate::FabricOption;
 
 #[derive(Args)]
+#[command(mut_arg("fabric", |option| option.global(true)))]
 pub struct Options {
+    #[command(flatten)]
+    fabric: FabricOption,
+
     #[command(subcommand)]
     action: Action,
 }
@@ -74,8 +78,6 @@ enum Action {
 
 #[derive(Args)]
 struct Store {
-    #[command(flatten)]
-    fabric: FabricOption,
     /// The name by which servers find it
     #[arg(long)]
     name: String,
@@ -96,8 +98,6 @@ struct Store {
 #[derive(Args)]
 #[command(group(ArgGroup::new("export").required(true).multiple(true)))]
 struct Serve {
-    #[command(flatten)]
-    fabric: FabricOption,
     /// The volume
     #[arg(long, value_name = "NAME")]
     volume: String,
@@ -156,8 +156,6 @@ struct Serve {
 
 #[derive(Args)]
 struct Common {
-    #[command(flatten)]
-    fabric: FabricOption,
     /// The stores to ask, each NAME or NAME@HOST [default: all of this host's]
     #[arg(long, value_delimiter = ',')]
     stores: Vec<Address>,
@@ -205,27 +203,31 @@ fn tcp_address(text: &str) -> Result<SocketAddr> {
     }
 }
 
-pub fn block(options: Options) -> Result<()> {
-    match options.action {
-        Action::Store(Store { fabric, name, file, size, format, rename_tenant }) => {
+pub fn block(Options { fabric, action }: Options) -> Result<()> {
+    let fabric = &fabric.options()?;
+    match action {
+        Action::Store(Store { name, file, size, format, rename_tenant }) => {
             let options = StoreOptions { name, file, size, format, renamed_tenants: rename_tenant };
-            cordage_block::store(&fabric.options()?, &options)
+            cordage_block::store(fabric, &options)
         }
-        Action::Serve(options) => serve(*options),
-        Action::List(common) => common.report(Admin::list, text::listing).map(drop),
+        Action::Serve(options) => serve(fabric, *options),
+        Action::List(common) => common.report(fabric, Admin::list, text::listing).map(drop),
         Action::Status { common, volume: Some(volume) } => {
-            Target { common, volume }.report(Admin::status, text::status).map(drop)
+            Target { common, volume }.report(fabric, Admin::status, text::status).map(drop)
         }
         Action::Status { common, volume: None } => {
             let all = |admin: &mut Admin| {
                 let listed = admin.list()?.volumes.into_iter();
                 listed.map(|one| admin.status(&one.volume.parse()?)).collect::<Result<Vec<_>>>()
             };
-            common.report(all, |all| text::statuses(all)).map(drop)
+            common.report(fabric, all, |all| text::statuses(all)).map(drop)
         }
         Action::Scrub(target) => {
-            let scrub = target
-                .report(|admin, volume| admin.scrub(volume, Bar::of("scrubbing")), text::scrub)?;
+            let scrub = target.report(
+                fabric,
+                |admin, volume| admin.scrub(volume, Bar::of("scrubbing")),
+                text::scrub,
+            )?;
             ensure!(
                 scrub.lost_blocks == 0,
                 "no replica has {} blocks intact; reading them fails until they are written",
@@ -237,22 +239,22 @@ pub fn block(options: Options) -> Result<()> {
             let replace = |admin: &mut Admin, volume: &Address| {
                 admin.replace(volume, &old, &new, Bar::of("copying"))
             };
-            target.report(replace, text::status).map(drop)
+            target.report(fabric, replace, text::status).map(drop)
         }
         Action::Cache { target, mode, dirty_threshold } => {
             let change = |admin: &mut Admin, volume: &Address| {
                 admin.cache(volume, mode, dirty_threshold, Bar::of("writing back"))
             };
-            target.report(change, text::status).map(drop)
+            target.report(fabric, change, text::status).map(drop)
         }
         Action::Delete { target, without } => {
             let said = |stores: &Vec<String>| format!("deleted from {}\n", stores.join(", "));
-            target.report(|admin, volume| admin.delete(volume, &without), said).map(drop)
+            target.report(fabric, |admin, volume| admin.delete(volume, &without), said).map(drop)
         }
     }
 }
 
-fn serve(options: Serve) -> Result<()> {
+fn serve(fabric: &cordage_fabric::Options, options: Serve) -> Result<()> {
     let cache = options.cache.map(|file| CacheOptions {
         file,
         size: options.cache_size,
@@ -275,17 +277,18 @@ fn serve(options: Serve) -> Result<()> {
         store_timeout: options.store_timeout,
         io_timeout: options.io_timeout,
     };
-    cordage_block::serve(&options.fabric.options()?, &server)
+    cordage_block::serve(fabric, &server)
 }
 
 impl Common {
     /// Does the work, and prints its result.
     fn report<T: Serialize>(
         self,
+        fabric: &cordage_fabric::Options,
         work: impl FnOnce(&mut Admin) -> Result<T>,
         text: impl FnOnce(&T) -> String,
     ) -> Result<T> {
-        let result = work(&mut Admin::open(&self.fabric.options()?, &self.stores)?)?;
+        let result = work(&mut Admin::open(fabric, &self.stores)?)?;
         let shown =
             if self.json { serde_json::to_string_pretty(&result)? + "\n" } else { text(&result) };
         io::stdout().write_all(shown.as_bytes())?;
@@ -296,11 +299,15 @@ impl Common {
 impl Target {
     fn report<T: Serialize>(
         self,
+        fabric: &cordage_fabric::Options,
         work: impl FnOnce(&mut Admin, &Address) -> Result<T>,
         text: impl FnOnce(&T) -> String,
     ) -> Result<T> {
         let Self { common, volume } = self;
-        common
-            .report(|admin| work(admin, &volume).with_context(|| format!("volume {volume}")), text)
+        common.report(
+            fabric,
+            |admin| work(admin, &volume).with_context(|| format!("volume {volume}")),
+            text,
+        )
     }
 }

@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use cordage_abi::view::DEVICE;
 use cordage_fabric::{Fabric, Mode};
+use serde_json::json;
 
 use crate::FabricOption;
 use crate::run::system_library;
@@ -21,6 +22,10 @@ const AMPLE_SPACE: u64 = 32 << 20;
 pub struct Options {
     #[command(flatten)]
     fabric: FabricOption,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
 
     /// Be the self-test's second process
     #[arg(long, hide = true, num_args = 3)]
@@ -41,7 +46,7 @@ pub fn doctor(options: Options) -> Result<()> {
         return self_test::initiate(&settings, number.try_into()?, addr, key.try_into()?);
     }
 
-    let mut healthy = true;
+    let (mut healthy, mut checks) = (true, Vec::new());
     let mut report = |subject: &str, finding: Result<Finding>| {
         healthy &= finding.is_ok();
         let (verdict, text): (_, &dyn Display) = match &finding {
@@ -49,6 +54,11 @@ pub fn doctor(options: Options) -> Result<()> {
             Ok(Note(text)) => ("note", text),
             Err(error) => ("FAIL", error),
         };
+        if options.json {
+            let (verdict, text) = (verdict.to_lowercase(), format!("{text:#}"));
+            checks.push(json!({ "subject": subject, "verdict": verdict, "text": text }));
+            return Ok(());
+        }
         writeln!(io::stdout(), "{verdict:4}  {subject:12}  {text:#}")
     };
     report("libibverbs", Ok(library()))?;
@@ -72,6 +82,13 @@ pub fn doctor(options: Options) -> Result<()> {
                 }
             }
         }
+    }
+    if options.json {
+        writeln!(
+            io::stdout(),
+            "{}",
+            json!({ "version": 1, "healthy": healthy, "checks": checks })
+        )?;
     }
     ensure!(healthy, "programs cannot run until what failed is put right");
     Ok(())

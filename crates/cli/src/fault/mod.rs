@@ -177,7 +177,7 @@ fn list(boards: &[Board<'_>], json: bool) -> Vec<String> {
                 "rule": entry.rule.to_string(), "matches": entry.matched, "hits": entry.fired,
             })
         });
-        return vec![json!({ "rules": Vec::from_iter(rules) }).to_string()];
+        return vec![json!({ "version": 1, "rules": Vec::from_iter(rules) }).to_string()];
     }
     if entries.is_empty() {
         return vec!["no rules".into()];

@@ -125,9 +125,14 @@ fn is_ours(metadata: &fs::Metadata) -> bool {
     metadata.uid() == geteuid().as_raw()
 }
 
+/// Whether the loader's lists of paths can hold this one.
+pub fn suits_loader(path: &Path) -> bool {
+    path.is_absolute() && !path.as_os_str().as_bytes().iter().any(|b| b" :;$".contains(b))
+}
+
 fn prepare(path: &Path) -> Result<()> {
     ensure!(
-        path.is_absolute() && !path.as_os_str().as_bytes().iter().any(|b| b" :;$".contains(b)),
+        suits_loader(path),
         "the loader needs an absolute path without space, colon, semicolon or dollar sign"
     );
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;

@@ -29,7 +29,8 @@ impl Elf {
     pub fn read(path: &Path) -> Option<Self> {
         let file = File::open(path).ok()?;
         let mut stream = ElfStream::<AnyEndian, _>::open_stream(&file).ok()?;
-        let ours = elf::ElfBytes::<AnyEndian>::minimal_parse(super::VERBS).ok()?.ehdr;
+        let ours =
+            elf::ElfBytes::<AnyEndian>::minimal_parse(super::shims::VERBS.content).ok()?.ehdr;
         let native = (stream.ehdr.class, stream.ehdr.e_machine) == (ours.class, ours.e_machine);
         let segments = stream.segments().clone();
         let entries: Vec<_> = stream.dynamic().ok()?.into_iter().flatten().collect();

@@ -1,8 +1,9 @@
 //! `cordage run`: replaces this process with a program that sees the device.
 
-pub mod cache;
+mod cache;
 mod elf;
 pub mod program;
+pub mod shims;
 pub mod sigpipe;
 pub mod sockets;
 mod stock;
@@ -28,7 +29,6 @@ use self::program::{Program, Refusal};
 pub use self::stock::system_library;
 use crate::FabricOption;
 
-const VERBS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/verbs.so"));
 const SONAME: &str = "libibverbs.so.1";
 
 /// The exit status when cordage itself fails, as for `env` and `timeout`.
@@ -131,7 +131,7 @@ fn inject(
 
     let cache = Cache::open()?;
     let mut tree = Tree::default();
-    tree.link(SONAME, cache.store(concat!("verbs-", env!("CORDAGE_VERBS_HASH"), ".so"), VERBS)?);
+    tree.link(SONAME, shims::VERBS.path()?);
     tree.link("libibverbs.so", SONAME);
     tree.link(crate::sdk::SONAME, SONAME);
     stock::add_bridges(&mut tree, program, arguments, &search);

@@ -9,10 +9,8 @@ use anyhow::{Context, Result, ensure};
 use cordage_fabric::{Fabric, Mode, Options};
 use cordage_stream::Home;
 
-use super::cache::Cache;
+use super::shims;
 
-const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sockets.so"));
-const NAME: &str = concat!("cordage-sockets-", env!("CORDAGE_SOCKETS_HASH"), ".so");
 const AFTER: &str = "CORDAGE_SOCKETS_AFTER";
 /// The library counts a descriptor's uses in 16 bits.
 const MOST_USES: u32 = 60_000;
@@ -71,7 +69,7 @@ impl Launch {
                 (true, _) => "daemon",
             };
             command.env("CORDAGE_SOCKETS_PATH", path);
-            preloads.insert(preloads.len().saturating_sub(1), Cache::open()?.store(NAME, LIBRARY)?);
+            preloads.insert(preloads.len().saturating_sub(1), shims::SOCKETS.path()?);
         }
         command.env("LD_PRELOAD", env::join_paths(preloads)?);
         Ok(())
