@@ -73,9 +73,11 @@ arm-tools:
 check-arm: arm-tools
 	$(ARM_CARGO) check --locked --workspace --features gate --all-targets --target $(ARM)
 
+# QEMU emulates no robust futex, which every endpoint needs too.
 test-arm: arm-tools
 	@scripts/install-packages qemu-user
-	$(ARM_CARGO) test --locked -p cordage-ring -p cordage-link -p cordage-fabric --lib --target $(ARM)
+	$(ARM_CARGO) test --locked -p cordage-ring -p cordage-link -p cordage-fabric --lib --test ring \
+		--target $(ARM) -- --skip shared_lock::
 
 test:
 	@scripts/install-packages $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES)

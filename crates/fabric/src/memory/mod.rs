@@ -4,3 +4,5 @@ pub mod fault;
 pub(crate) mod guarded;
 pub(crate) mod keys;
 pub(crate) mod mappable;
+#[cfg(test)]
+mod tests;
