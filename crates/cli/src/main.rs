@@ -76,6 +76,17 @@ struct FabricOption {
     fabric: Option<PathBuf>,
 }
 
+// A subcommand with subcommands of its own, on either side of which the fabric may be named.
+#[derive(Args)]
+#[command(mut_arg("fabric", |option| option.global(true)))]
+struct Family<A: Subcommand> {
+    #[command(flatten)]
+    fabric: FabricOption,
+
+    #[command(subcommand)]
+    action: A,
+}
+
 impl FabricOption {
     /// The environment's settings with this one on top, and the directory as an absolute path.
     fn options(self) -> Result<cordage_fabric::Options> {

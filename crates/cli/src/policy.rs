@@ -7,20 +7,10 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use cordage_daemon::{Command, Operator, Subject};
 
-use crate::FabricOption;
-
-#[derive(Args)]
-#[command(mut_arg("fabric", |option| option.global(true)))]
-pub struct Options {
-    #[command(flatten)]
-    fabric: FabricOption,
-
-    #[command(subcommand)]
-    action: Action,
-}
+pub type Options = crate::Family<Action>;
 
 #[derive(Subcommand)]
-enum Action {
+pub enum Action {
     /// Check a config file, without a daemon
     Check {
         /// The config file
@@ -44,7 +34,7 @@ enum Action {
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-struct Whom {
+pub struct Whom {
     /// A tenant
     #[arg(long, value_name = "NAME")]
     tenant: Option<String>,

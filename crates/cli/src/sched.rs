@@ -23,18 +23,10 @@ use crate::FabricOption;
 /// A secret does not belong on a command line, where other users can read it.
 pub const SECRET: &str = "CORDAGE_AGENT_SECRET";
 
-#[derive(Args)]
-#[command(mut_arg("fabric", |option| option.global(true)))]
-pub struct Options {
-    #[command(flatten)]
-    fabric: FabricOption,
-
-    #[command(subcommand)]
-    action: Action,
-}
+pub type Options = crate::Family<Action>;
 
 #[derive(Subcommand)]
-enum Action {
+pub enum Action {
     /// Run a program, with its processes taking fair turns of 5 to 10 ms
     Run(Run),
     /// Decide for a scheduler, on this host or another, until it ends
@@ -42,7 +34,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Run {
+pub struct Run {
     /// The cores to run on, such as 0,2-3. One process for each runs at a time [default: all]
     #[arg(long, value_name = "LIST", value_parser = cores)]
     cores: Option<Cores>,
@@ -62,7 +54,7 @@ struct Run {
 }
 
 #[derive(Args)]
-struct Decide {
+pub struct Decide {
     /// Where the scheduler listens on the fabric
     #[arg(value_name = "[ADDRESS:]PORT", value_parser = Metrics::address)]
     address: SocketAddr,

@@ -21,18 +21,10 @@ use crate::FabricOption;
 use crate::run::{self, program::Program, shims};
 use crate::sched::{SECRET, secret};
 
-#[derive(Args)]
-#[command(mut_arg("fabric", |option| option.global(true)))]
-pub struct Options {
-    #[command(flatten)]
-    fabric: FabricOption,
-
-    #[command(subcommand)]
-    action: Action,
-}
+pub type Options = crate::Family<Action>;
 
 #[derive(Subcommand)]
-enum Action {
+pub enum Action {
     /// Run a program, and keep its cold pages in a file or in lent memory
     Run(Box<Run>),
     /// Lend memory to tiered programs, until killed
@@ -42,7 +34,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Run {
+pub struct Run {
     /// Where cold pages go: file:PATH, fabric:NAME or fabric:NAME@HOST. Give two, and each has every page
     #[arg(long, value_name = "PLACE", required = true)]
     to: Vec<Place>,
@@ -81,7 +73,7 @@ struct Run {
 }
 
 #[derive(Args)]
-struct Lend {
+pub struct Lend {
     /// What borrowers call it
     #[arg(long)]
     name: String,
@@ -91,7 +83,7 @@ struct Lend {
 }
 
 #[derive(Args)]
-struct Decide {
+pub struct Decide {
     /// Where the program's pager listens on the fabric
     #[arg(value_name = "[ADDRESS:]PORT", value_parser = Metrics::address, required_unless_present = "started")]
     address: Option<SocketAddr>,

@@ -14,20 +14,11 @@ use cordage_block::{Address, Admin, CacheOptions, ServerOptions, Slot, StoreOpti
 use serde::Serialize;
 
 use self::text::Bar;
-use crate::FabricOption;
 
-#[derive(Args)]
-#[command(mut_arg("fabric", |option| option.global(true)))]
-pub struct Options {
-    #[command(flatten)]
-    fabric: FabricOption,
-
-    #[command(subcommand)]
-    action: Action,
-}
+pub type Options = crate::Family<Action>;
 
 #[derive(Subcommand)]
-enum Action {
+pub enum Action {
     /// Keep volumes' replicas in a file or on a device
     Store(Store),
     /// Export a volume by NBD or ATA over Ethernet, and make it if it is new
@@ -77,7 +68,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Store {
+pub struct Store {
     /// The name by which servers find it
     #[arg(long)]
     name: String,
@@ -97,7 +88,7 @@ struct Store {
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("export").required(true).multiple(true)))]
-struct Serve {
+pub struct Serve {
     /// The volume
     #[arg(long, value_name = "NAME")]
     volume: String,
@@ -155,7 +146,7 @@ struct Serve {
 }
 
 #[derive(Args)]
-struct Common {
+pub struct Common {
     /// The stores to ask, each NAME or NAME@HOST [default: all of this host's]
     #[arg(long, value_delimiter = ',')]
     stores: Vec<Address>,
@@ -165,7 +156,7 @@ struct Common {
 }
 
 #[derive(Args)]
-struct Target {
+pub struct Target {
     #[command(flatten)]
     common: Common,
     /// The volume, with @HOST if its server is on another host
@@ -174,22 +165,18 @@ struct Target {
 }
 
 fn size(text: &str) -> Result<u64, String> {
-    let size = cordage_units::size(text.trim()).map_err(|why| format!("it {why}"))?;
-    if size == 0 { Err("it must not be zero".into()) } else { Ok(size) }
+    let size = cordage_units::size(text.trim())?;
+    if size == 0 { Err("must not be zero".into()) } else { Ok(size) }
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {
-    let time = cordage_units::duration(text.trim()).map_err(|why| format!("it {why}"))?;
-    if time < Duration::from_millis(10) {
-        Err("it must be at least 10 ms".into())
-    } else {
-        Ok(time)
-    }
+    let time = cordage_units::duration(text.trim())?;
+    if time < Duration::from_millis(10) { Err("must be at least 10 ms".into()) } else { Ok(time) }
 }
 
 fn percent(text: &str) -> Result<u8, &'static str> {
     let number = text.trim().trim_end_matches('%').trim().parse().ok();
-    number.filter(|&number| number <= 100).ok_or("it must be a whole percentage, from 0 to 100")
+    number.filter(|&number| number <= 100).ok_or("must be a whole percentage, from 0 to 100")
 }
 
 fn renaming(text: &str) -> Result<(String, String), &'static str> {
