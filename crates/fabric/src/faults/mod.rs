@@ -28,7 +28,7 @@ use cordage_transport::Lock;
 pub use self::board::{Board, Entry};
 pub use self::capture::Offer;
 pub(crate) use self::frames::Verdict;
-pub use self::pcapng::{count_packets, file_header};
+pub use self::pcapng::{count_packets, ethernet_header, file_header, put_parts};
 
 /// The variable in which `cordage run` lists the runs that a process belongs to: for each, its number
 /// in hexadecimal, a colon and its first process's id, with blanks between runs.

@@ -9,6 +9,7 @@ const BYTE_ORDER: u32 = 0x1a2b_3c4d;
 /// Each packet is a record of the Extensible Record Format. InfiniBand has a link type of its own, 247,
 /// but Wireshark 4.0 does not decode that.
 const LINKTYPE_ERF: u16 = 197;
+const LINKTYPE_ETHERNET: u16 = 1;
 const ERF_HEADER: usize = 16;
 /// The record's type, InfiniBand, and the flag that says its length varies.
 const ERF_KIND: [u8; 2] = [21, 4];
@@ -46,12 +47,21 @@ fn put_block(out: &mut Vec<u8>, kind: u32, body: &[&[u8]], options: &[(u16, &[u8
 
 /// What a capture file begins with.
 pub fn file_header() -> Vec<u8> {
+    header(LINKTYPE_ERF, "cordage")
+}
+
+/// The same for the Ethernet frames of an interface with this name.
+pub fn ethernet_header(interface: &str) -> Vec<u8> {
+    header(LINKTYPE_ETHERNET, interface)
+}
+
+fn header(link_type: u16, interface: &str) -> Vec<u8> {
     let (mut out, version, unknown_len) = (Vec::new(), [1, 0, 0, 0], [0xff; 8]);
     let application = concat!("cordage ", env!("CARGO_PKG_VERSION")).as_bytes();
     let section = [&BYTE_ORDER.to_le_bytes()[..], &version, &unknown_len];
     put_block(&mut out, SECTION, &section, &[(option::APPLICATION, application)]);
-    let options = [(option::INTERFACE_NAME, &b"cordage"[..]), (option::TIME_RESOLUTION, &[9])];
-    put_block(&mut out, INTERFACE, &[&LINKTYPE_ERF.to_le_bytes(), &[0; 6]], &options);
+    let options = [(option::INTERFACE_NAME, interface.as_bytes()), (option::TIME_RESOLUTION, &[9])];
+    put_block(&mut out, INTERFACE, &[&link_type.to_le_bytes(), &[0; 6]], &options);
     out
 }
 
@@ -65,17 +75,18 @@ pub(super) fn put_packet(
 ) {
     let fraction = (u64::from(time.subsec_nanos()) << 32) / 1_000_000_000;
     let stamp = (time.as_secs() << 32 | fraction).to_le_bytes();
-    let (time, len) = (time.as_nanos() as u64, (ERF_HEADER + packet.len()) as u32);
-    let lengths = [len as u16, 0, packet.len() as u16].map(u16::to_be_bytes);
+    let lengths =
+        [(ERF_HEADER + packet.len()) as u16, 0, packet.len() as u16].map(u16::to_be_bytes);
+    put_parts(out, time, inbound, comment, &[&stamp, &ERF_KIND, lengths.as_flattened(), packet]);
+}
+
+/// The same for a packet that is given in parts, just as its link type has it.
+pub fn put_parts(out: &mut Vec<u8>, time: Duration, inbound: bool, comment: &str, parts: &[&[u8]]) {
+    let (time, len) = (time.as_nanos() as u64, parts.iter().map(|part| part.len() as u32).sum());
     let fields = [0, (time >> 32) as u32, time as u32, len, len].map(u32::to_le_bytes);
     let flags = if inbound { 1u32 } else { 2 }.to_le_bytes();
     let options = [(option::PACKET_FLAGS, &flags[..]), (option::COMMENT, comment.as_bytes())];
-    put_block(
-        out,
-        PACKET,
-        &[fields.as_flattened(), &stamp, &ERF_KIND, lengths.as_flattened(), packet],
-        &options,
-    );
+    put_block(out, PACKET, &[&[fields.as_flattened()], parts].concat(), &options);
 }
 
 /// How many packet blocks there are; `None` unless the bytes are whole packet blocks and nothing else.
