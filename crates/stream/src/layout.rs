@@ -40,6 +40,8 @@ pub(crate) struct Terms {
     pub(crate) wanted: AtomicU32,
     /// Set while the writer sleeps until the reader reads.
     pub(crate) stalled: AtomicU32,
+    /// Set while a distant reader may have yet to give the ring's memory back.
+    pub(crate) discarding: AtomicU32,
 }
 
 /// What the writing side's processes share.

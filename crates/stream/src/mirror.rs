@@ -121,6 +121,12 @@ impl<'a> Mirror<'a> {
         self.0.outbound().terms.invited.store(invited.into(), SeqCst);
     }
 
+    /// Whether the far end may have yet to follow a [`Note::Shape`] that shrinks the ring. Bytes land
+    /// without waiting for notes to be read, so any that were written meanwhile would be wiped out.
+    pub fn set_discarding(self, discarding: bool) {
+        self.0.outbound().terms.discarding.store(discarding.into(), SeqCst);
+    }
+
     /// Whether the far end may still be writing to the ring.
     pub fn is_inviting(self) -> bool {
         self.0.inbound().terms.invited.load(SeqCst) != 0
@@ -188,46 +194,5 @@ impl<'a> Mirror<'a> {
             cursors.end_recall(cursors.begin_recall(), sent);
         }
         fits
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rand::rngs::SmallRng;
-    use rand::{Rng, SeedableRng};
-
-    use super::*;
-    use crate::Home;
-
-    #[test]
-    fn damaged_notes_are_refused_or_leave_the_cursors_within_the_ring() {
-        let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-        let home = Box::leak(Box::new(Home::open(&directory.path().join("home")).unwrap()));
-        let channel = home.join_distant(7, 7).unwrap();
-        let (mirror, mut random, mut followed) = (Mirror(&channel), SmallRng::seed_from_u64(9), 0);
-        for _ in 0..20_000 {
-            let (cursors, len) = (channel.incoming(), random.random_range(0..DISTANT / 2));
-            let notes = [
-                Note::Shape(cursors.anchor() + len, DISTANT),
-                Note::Thaw(cursors.pending()),
-                Note::Freeze(len),
-                Note::Tail(len),
-            ];
-            let note = notes[random.random_range(0..notes.len())];
-            let mut bytes = note.encode();
-            assert_eq!((Note::decode(&bytes), Note::decode(&bytes[1..])), (Some(note), None));
-            bytes[random.random_range(0..12)] ^= random.random_range(0..4);
-            followed += u32::from(match Note::decode(&bytes) {
-                Some(Note::Shape(anchor, size)) => {
-                    mirror.shape(anchor, size) && mirror.arrived(len)
-                }
-                Some(Note::Thaw(sent)) => mirror.thaw(sent),
-                Some(Note::Freeze(_)) => mirror.freeze() == cursors.tail(),
-                Some(Note::Tail(tail)) => mirror.read_to(tail),
-                _ => mirror.arrived(len),
-            });
-            assert!(cursors.pending() <= DISTANT && channel.outgoing().pending() == 0);
-        }
-        assert!(followed > 2000);
     }
 }

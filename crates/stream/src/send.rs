@@ -211,7 +211,9 @@ impl Channel {
     }
 
     fn can_grow(&self, size: u64) -> bool {
-        size <= self.largest() && self.layout.populate(self.layout.ring(self.end, size)).is_ok()
+        size <= self.largest()
+            && self.outbound().terms.discarding.load(SeqCst) == 0
+            && self.layout.populate(self.layout.ring(self.end, size)).is_ok()
     }
 
     /// Makes the ring the stream's continuation, and returns how much it may hold. An empty one grows

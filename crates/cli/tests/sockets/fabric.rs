@@ -181,6 +181,13 @@ fn the_cases_hold_through_the_daemon() {
 }
 
 #[test]
+fn a_ring_that_shrinks_does_not_wipe_out_the_bytes_that_follow() {
+    let setup = Setup::default().shm_bytes(64 << 20);
+    let Some(fabric) = setup.start_in(cordage_testkit::Mode::Relay) else { return };
+    eager(run(&fabric, PYTHON)).arg(script(&fabric, "stopped.py")).succeed();
+}
+
+#[test]
 fn the_daemon_vouches_only_for_a_socket_of_the_caller() {
     require!(is_root(), "the test needs a second user");
     let fabric = Fabric::managed("");

@@ -55,6 +55,8 @@ struct State {
     shape: (u64, u64),
     reported: u64,
     serial: u64,
+    /// That of the fence behind the last note that shrank the ring.
+    shrunk: u64,
     dismissing: bool,
     /// It has been told that the channel is given up.
     resigned: bool,
@@ -299,7 +301,13 @@ impl Link {
                 return possible;
             }
             Ok(Note::Fence(serial)) => self.tell(Note::Fenced(serial)),
-            Ok(Note::Fenced(serial)) => _ = self.fenced.fetch_max(serial, SeqCst),
+            Ok(Note::Fenced(serial)) => {
+                let state = self.state.lock();
+                if serial >= state.shrunk {
+                    mirror.set_discarding(false);
+                }
+                self.fenced.fetch_max(serial, SeqCst);
+            }
             Ok(Note::Goodbye(tail)) => {
                 self.state.lock().parted = mirror.read_to(tail);
                 self.fall_silent();
@@ -313,8 +321,15 @@ impl Link {
     pub fn forward(&self) {
         let (mut state, cursors) = (self.state.lock(), self.channel.outgoing());
         let shape = (cursors.anchor(), cursors.size());
-        if std::mem::replace(&mut state.shape, shape) != shape {
+        let before = std::mem::replace(&mut state.shape, shape);
+        if before != shape {
             state.queue.push_back(Item::Note(Note::Shape(shape.0, shape.1)));
+        }
+        if shape.1 < before.1 {
+            let serial = state.serial + 1;
+            (state.serial, state.shrunk) = (serial, serial);
+            state.queue.push_back(Item::Note(Note::Fence(serial)));
+            self.mirror().set_discarding(true);
         }
         let from = std::mem::replace(&mut state.forwarded, cursors.head());
         match (cursors.head() - from, state.queue.back_mut()) {
