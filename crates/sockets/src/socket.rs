@@ -252,7 +252,8 @@ impl Wire for Socket<'_> {
         }
     }
 
-    #[inline]
+    // The suppression for valgrind names it.
+    #[inline(never)]
     fn available(&mut self, limit: usize) -> Result<usize> {
         let flags = (libc::MSG_PEEK | libc::MSG_TRUNC | libc::MSG_DONTWAIT) as usize;
         // SAFETY: with `MSG_TRUNC`, TCP writes nothing.
