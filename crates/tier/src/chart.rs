@@ -7,8 +7,6 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{Builder, JoinHandle};
 use std::time::Instant;
 
-use cordage_units::show_size;
-
 use crate::report::Paging;
 
 /// With this many points, every other is dropped.
@@ -110,13 +108,13 @@ impl Run {
         area(&all, peak(&all), (250.0, 210.0), "#9ecae1");
         area(&hot, peak(&all), (250.0, 210.0), "#e6550d");
         area(&rates, peak(&rates), (370.0, 80.0), "#555");
-        let (bytes, faults) = (show_size(peak(&all) as u64), peak(&rates));
+        let (mebibytes, faults) = (peak(&all) / f64::from(1 << 20), peak(&rates));
         let _ = write!(
             svg,
             "<path d='M90 40V250H770M90 290V370H770' fill='none' stroke='black'/>\n\
              <text x='90' y='26'><tspan fill='#e6550d'>Hot</tspan> and <tspan fill='#3182bd'>cold</tspan> memory</text>\n\
              <text x='90' y='280'>Faults a second</text>\n<text x='90' y='388'>0 s</text>\n\
-             <g text-anchor='end'><text x='84' y='45'>{bytes}</text><text x='84' y='254'>0</text>\n\
+             <g text-anchor='end'><text x='84' y='45'>{mebibytes:.1} MiB</text><text x='84' y='254'>0</text>\n\
              <text x='84' y='295'>{faults:.0}</text><text x='84' y='374'>0</text>\n\
              <text x='770' y='388'>{end:.1} s</text></g>\n</svg>\n"
         );
@@ -138,6 +136,6 @@ mod tests {
         }
         drop(chart);
         let svg = std::fs::read_to_string(file.path()).unwrap();
-        assert!(svg.contains(&show_size(500 << 20)) && svg.ends_with("</svg>\n"), "{svg}");
+        assert!(svg.contains("500.0 MiB") && svg.ends_with("</svg>\n"), "{svg}");
     }
 }
