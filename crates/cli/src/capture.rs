@@ -19,7 +19,7 @@ use rustix::net::{self, RecvFlags};
 use crate::FabricOption;
 
 /// How often it looks whether the process, or the daemon, is still there.
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+pub const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// The frames taken from one socket before the others, and signals, have their turn.
 const BATCH: usize = 1024;
 const MAX_SENDERS: usize = 1 << 20;
@@ -57,6 +57,24 @@ pub struct Options {
 pub fn create(path: &Path) -> Result<File> {
     let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
     file.with_context(|| format!("cannot write the capture {path:?}"))
+}
+
+/// The same, or standard output for `-`.
+pub fn open(path: &Path) -> Result<File> {
+    if path.as_os_str() != "-" {
+        return create(path);
+    }
+    ensure!(!io::stdout().is_terminal(), "a capture is binary; name a file or a pipe");
+    Ok(io::stdout().as_fd().try_clone_to_owned()?.into())
+}
+
+/// What SIGINT, SIGTERM and SIGHUP set from now on.
+pub fn stop_flag() -> Result<Arc<AtomicBool>> {
+    let stopped = Arc::new(AtomicBool::new(false));
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        signal_hook::flag::register(signal, stopped.clone())?;
+    }
+    Ok(stopped)
 }
 
 struct Writer {
@@ -109,13 +127,7 @@ pub fn capture(options: Options) -> Result<()> {
     }
     let mut boards = Board::all(&fabric, tenant, true)?;
     ensure!(!boards.is_empty(), "the fabric has no tenant that you may capture");
-    let to_stdout = file.as_os_str() == "-";
-    ensure!(
-        !(to_stdout && io::stdout().is_terminal()),
-        "a capture is binary; name a file or a pipe"
-    );
-    let out =
-        if to_stdout { io::stdout().as_fd().try_clone_to_owned()?.into() } else { create(&file)? };
+    let out = open(&file)?;
     let mut writer = Writer {
         out: BufWriter::with_capacity(1 << 18, out),
         senders: HashSet::new(),
@@ -126,10 +138,7 @@ pub fn capture(options: Options) -> Result<()> {
     writer.out.write_all(&file_header())?;
     writer.out.flush()?;
 
-    let stopped = Arc::new(AtomicBool::new(false));
-    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
-        signal_hook::flag::register(signal, stopped.clone())?;
-    }
+    let stopped = stop_flag()?;
     let taps = boards.iter_mut().map(|board| board.capture(&filter));
     let (entries, sockets): (Vec<_>, Vec<_>) = taps.collect::<Result<_, _>>()?;
 
@@ -173,7 +182,12 @@ pub fn capture(options: Options) -> Result<()> {
         let counts = board.recount(entry);
         missed = counts.matched.saturating_sub(counts.fired).saturating_add(missed);
     }
-    writeln!(io::stderr(), "cordage: captured {} packets", writer.packets)?;
+    report(writer.packets, missed)
+}
+
+/// Says how a capture has ended.
+pub fn report(packets: u64, missed: u64) -> Result<()> {
+    writeln!(io::stderr(), "cordage: captured {packets} packets")?;
     if missed > 0 {
         writeln!(
             io::stderr(),

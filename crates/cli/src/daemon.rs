@@ -24,10 +24,16 @@ pub struct Options {
 
 pub fn daemon(options: Options) -> Result<()> {
     let directory = options.fabric.options()?.fabric.unwrap_or_else(cordage_daemon::default_fabric);
+    let config = config_file(options.config.as_deref());
+    cordage_daemon::serve_with(&directory, config, crate::status::add_bulletins)?;
+    cordage_stream::Home::remove_forsaken();
+    Ok(())
+}
+
+/// The policy that was named, or else root's.
+pub fn config_file(named: Option<&Path>) -> Option<&Path> {
     let system = Path::new(SYSTEM_CONFIG);
     // One that cannot be looked at is an error later, and never a fabric without limits.
     let applies = rustix::process::geteuid().is_root() && system.try_exists().unwrap_or(true);
-    cordage_daemon::serve(&directory, options.config.as_deref().or(applies.then_some(system)))?;
-    cordage_stream::Home::remove_forsaken();
-    Ok(())
+    named.or(applies.then_some(system))
 }

@@ -13,6 +13,7 @@ mod run;
 mod sched;
 mod sdk;
 mod status;
+mod switch;
 mod tier;
 mod top;
 
@@ -61,6 +62,8 @@ enum Command {
     Block(block::Options),
     /// Keep a program's cold pages in a file, or in memory that others lend
     Tier(tier::Options),
+    /// Switch Ethernet between containers, virtual machines, an uplink and other hosts
+    Switch(switch::Options),
     /// Write the shims, manual pages and completions of an installation
     Unpack(manual::Unpack),
     /// Print a shell's completions
@@ -111,6 +114,7 @@ fn main() -> ExitCode {
         Command::Doctor(options) => (doctor::doctor(options), 1),
         Command::Daemon(options) => (daemon::daemon(options), 1),
         Command::Block(options) => (block::block(options), 1),
+        Command::Switch(options) => (switch::switch(options), 1),
         Command::Cluster(options) => (cluster::cluster(options), 1),
         Command::Unpack(options) => (manual::unpack(options), 1),
         Command::Completions(options) => (manual::completions(options), 1),

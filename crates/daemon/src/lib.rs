@@ -30,7 +30,7 @@ pub use cordage_link::calls::{Command, Subject};
 
 pub use self::config::read_config;
 pub use self::operator::Operator;
-pub use self::server::serve;
+pub use self::server::{serve, serve_with};
 
 /// The config file of a daemon that root starts, if it exists.
 pub const SYSTEM_CONFIG: &str = "/etc/cordage/cordage.toml";

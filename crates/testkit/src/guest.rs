@@ -63,6 +63,11 @@ impl SoftRoce {
         command
     }
 
+    /// The same with a virtio-net device, `eth0`, that is served at a vhost-user socket.
+    pub fn run_at(&self, socket: &Path, program: &str) -> Command {
+        self.launcher().arg("--vhost-user").arg(socket).args(["--", program])
+    }
+
     fn launcher(&self) -> Command {
         Command::host(repository().join("scripts/rxe-guest"))
             .current_dir(self.shared())

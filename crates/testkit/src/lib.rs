@@ -27,6 +27,7 @@ mod paths;
 mod port;
 mod process;
 mod skip;
+mod switch;
 mod terminal;
 mod wait;
 
@@ -42,5 +43,6 @@ pub use paths::{repository, target_dir};
 pub use process::{Output, Process};
 pub use rustix::process::Signal;
 pub use skip::{have_program, is_root, skip};
+pub use switch::{Container, Switch};
 pub use terminal::Terminal;
 pub use wait::wait_until;

@@ -9,6 +9,7 @@ pub(crate) mod perftest;
 pub(crate) mod roce;
 pub(crate) mod sched;
 pub(crate) mod sockets;
+pub(crate) mod switch;
 pub(crate) mod tasks;
 pub(crate) mod tier;
 pub(crate) mod ucx;

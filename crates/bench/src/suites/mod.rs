@@ -11,6 +11,7 @@ mod observe;
 mod roce;
 mod sched;
 mod sockets;
+mod switch;
 mod tasks;
 mod tier;
 mod verbs;
@@ -33,4 +34,5 @@ pub static SUITES: &[Suite] = &[
     sockets::SUITE,
     block::SUITE,
     tier::SUITE,
+    switch::SUITE,
 ];

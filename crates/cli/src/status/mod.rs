@@ -12,7 +12,7 @@ use cordage_fabric::Fabric;
 use cordage_fabric::status::Snapshot;
 
 use self::report::Report;
-pub use self::text::size;
+pub use self::text::{aligned, size};
 use crate::FabricOption;
 
 #[derive(clap::Args)]
@@ -29,8 +29,14 @@ pub struct Options {
 pub fn survey(fabric: &Fabric) -> Result<Snapshot> {
     let mut snapshot = fabric.snapshot()?;
     snapshot.sections.extend(sockets::sections(fabric));
-    snapshot.sections.extend(cordage_tier::sections(&snapshot.endpoints));
+    add_bulletins(&mut snapshot);
     Ok(snapshot)
+}
+
+/// Adds the sections that services post in their endpoints.
+pub fn add_bulletins(snapshot: &mut Snapshot) {
+    snapshot.sections.extend(cordage_tier::sections(&snapshot.endpoints));
+    snapshot.sections.extend(cordage_switch::report::sections(&snapshot.endpoints));
 }
 
 pub fn status(options: Options) -> Result<()> {

@@ -33,7 +33,11 @@ impl Server {
     }
 
     /// Starts the server's thread, which inherits whatever privileges are left.
-    pub(super) fn serve_metrics(&mut self, exporter: Exporter) -> Result<()> {
+    pub(super) fn serve_metrics(
+        &mut self,
+        exporter: Exporter,
+        complete: fn(&mut Snapshot),
+    ) -> Result<()> {
         let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         self.poller.add(&signal, Kind::Metrics, 0, EventFlags::IN | EventFlags::ET)?;
         let (ask, scrapes) = mpsc::channel();
@@ -47,7 +51,10 @@ impl Server {
             // If the loop has ended, the answer's channel is closed.
             let _ = ask.send((user, reply));
             let _ = rustix::io::write(&signal, &1u64.to_ne_bytes());
-            answer.recv().unwrap_or(Err(Refused::Unavailable("the daemon is stopping".into())))
+            let mut snapshot =
+                answer.recv().unwrap_or(Err(Refused::Unavailable("the daemon is stopping".into())));
+            snapshot.iter_mut().for_each(complete);
+            snapshot
         };
         log!("the metrics are at {}", exporter.url()?);
         std::thread::Builder::new().name("metrics".into()).spawn(move || exporter.serve(survey))?;

@@ -89,6 +89,15 @@ struct Server {
 
 /// Serves a fabric until SIGTERM or SIGINT. SIGHUP reloads the config file.
 pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
+    serve_with(directory, config_file, |_| {})
+}
+
+/// The same, with a function that adds to each snapshot before the metrics are made of it.
+pub fn serve_with(
+    directory: &Path,
+    config_file: Option<&Path>,
+    complete: fn(&mut cordage_link::status::Snapshot),
+) -> Result<()> {
     let config = config_file.map(read_config).transpose()?.unwrap_or_default();
     let user = config.daemon.user.as_ref().map(|user| user.id);
     // Each endpoint takes four descriptors, and each gate more.
@@ -130,7 +139,7 @@ pub fn serve(directory: &Path, config_file: Option<&Path>) -> Result<()> {
         let trunks = trunks.start(&mut server.fabric)?;
         server.add_gateway(trunks)?;
     }
-    exporter.map(|exporter| server.serve_metrics(exporter)).transpose()?;
+    exporter.map(|exporter| server.serve_metrics(exporter, complete)).transpose()?;
     match loader {
         Ok(loader) => {
             let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;

@@ -1,0 +1,81 @@
+//! A switch's ports and addresses, as tables and as JSON.
+
+use std::fmt;
+
+use anyhow::Result;
+use cordage_switch::report::{Settings, Station, Summary, word};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::status::{aligned, size};
+
+struct Table(Vec<Vec<String>>);
+
+impl Table {
+    fn render<const N: usize>(
+        headings: [&str; N],
+        rows: impl Iterator<Item = [String; N]>,
+    ) -> String {
+        let cell = |text: String| match text.is_empty() {
+            true => "-".to_owned(),
+            false => text.replace(char::is_control, " "),
+        };
+        let rows = [headings.map(String::from)].into_iter().chain(rows);
+        Self(rows.map(|row| row.map(cell).into()).collect()).to_string()
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        aligned(f, &self.0)
+    }
+}
+
+#[derive(Serialize)]
+struct Port<'a> {
+    #[serde(flatten)]
+    summary: &'a Summary,
+    #[serde(flatten)]
+    settings: &'a Settings,
+}
+
+pub fn ports(ports: &[(Summary, Settings)], as_json: bool) -> Result<String> {
+    if as_json {
+        let ports: Vec<_> =
+            ports.iter().map(|(summary, settings)| Port { summary, settings }).collect();
+        return Ok(serde_json::to_string(&json!({ "ports": ports }))? + "\n");
+    }
+    let headings = [
+        "PORT", "KIND", "ATTACHED", "OWNER", "VLAN", "TAGGED", "CHAIN", "SENT", "RECEIVED",
+        "DROPPED", "STATE",
+    ];
+    let rows = ports.iter().map(|(it, settings)| {
+        let reason = settings.reason.as_ref().map(|why| format!(": {why}"));
+        [
+            it.port.clone(),
+            word(it.kind),
+            settings.attached.clone(),
+            it.owner.clone().unwrap_or_default(),
+            if settings.vlan == 0 { String::new() } else { settings.vlan.to_string() },
+            settings.tagged.clone(),
+            settings.chain.join(","),
+            size(it.counters.sent_bytes),
+            size(it.counters.received_bytes),
+            it.counters.drops.total().to_string(),
+            word(it.state) + &reason.unwrap_or_default(),
+        ]
+    });
+    Ok(Table::render(headings, rows))
+}
+
+pub fn stations(stations: &[Station], as_json: bool) -> Result<String> {
+    if as_json {
+        return Ok(serde_json::to_string(&json!({ "addresses": stations }))? + "\n");
+    }
+    let rows = stations.iter().map(|it| {
+        let vlan = it.vlan.map(|vlan| vlan.to_string()).unwrap_or_default();
+        let idle = it.idle_seconds.map_or("its own".into(), |seconds| format!("{seconds} s"));
+        [it.port.clone(), vlan, it.mac.clone(), idle]
+    });
+    Ok(Table::render(["PORT", "VLAN", "ADDRESS", "IDLE"], rows))
+}

@@ -1,0 +1,59 @@
+//! Chains, through the firewall example.
+
+use cordage_testkit::{Cluster, Fabric, Process, Signal, Switch, example, wait_until};
+
+use crate::{ping, reaches, transfer};
+
+pub fn firewall(host: &Fabric, words: &str) -> Process {
+    let command = host.plain(host.stage(example("firewall"))).privileged().words(words);
+    let mut firewall = command.timeout(std::time::Duration::from_secs(600)).spawn();
+    firewall.wait_for_output("serving");
+    firewall
+}
+
+#[test]
+fn a_chain_filters_and_fails_closed_until_its_service_returns() {
+    let Some(hosts) = Cluster::network(1) else { return };
+    let (host, switch) = (&hosts[0], Switch::start(&hosts[0], ""));
+    let inner = switch.container(1, "--chain first,second --chain-timeout 1h");
+    let outer = switch.container(2, "");
+    assert!(!ping(&inner, 2, ""));
+    assert_eq!(switch.port("c1")["state"], "closed");
+    assert_eq!(switch.count("c2", "received_frames"), 0);
+
+    let (_first, second) =
+        (firewall(host, "first tcp:5201 icmp"), firewall(host, "second TCP:5201"));
+    switch.wait_for("c1", "up");
+    reaches(&inner, 2);
+    wait_until("a ping was filtered", || {
+        !ping(&outer, 1, "") && switch.count("c1", "filtered") > 0
+    });
+    transfer(&outer, (&inner, 1), "-n 16M --bidir");
+
+    second.kill();
+    switch.wait_for("c1", "closed");
+    let before = switch.count("c1", "unserved");
+    wait_until("it was counted", || {
+        !ping(&inner, 2, "") && switch.count("c1", "unserved") > before
+    });
+    let _second = firewall(host, "second icmp");
+    reaches(&outer, 1);
+}
+
+#[test]
+fn an_open_chain_goes_round_a_service_that_is_missing_or_stalled() {
+    let Some(hosts) = Cluster::network(1) else { return };
+    let (host, switch) = (&hosts[0], Switch::start(&hosts[0], ""));
+    let _inner = switch.container(1, "--chain wall --fail-open --chain-timeout 200ms");
+    let outer = switch.container(2, "");
+    reaches(&outer, 1);
+    assert_eq!(switch.port("c1")["state"], "bypassed");
+    let wall = firewall(host, "wall");
+    let is_filtered = |before| !ping(&outer, 1, "") && switch.count("c1", "filtered") > before;
+    wait_until("it filtered", || is_filtered(0));
+    wall.signal(Signal::STOP);
+    reaches(&outer, 1);
+    let before = switch.count("c1", "filtered");
+    wall.signal(Signal::CONT);
+    wait_until("it filtered again", || is_filtered(before));
+}
