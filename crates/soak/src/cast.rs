@@ -143,6 +143,8 @@ impl Casting<'_> {
         for (host, (name, port)) in servers.into_iter().enumerate() {
             let server = (cluster[host].run_with(&["--sockets"], "redis-server"))
                 .words(&format!("--port {port} --protected-mode no --loglevel warning"))
+                // A client that is killed behind a cut leaves a connection that only a probe can end.
+                .words("--tcp-keepalive 5")
                 .args(["--save", ""]);
             self.add(name, host, Vec::new(), server);
         }

@@ -66,7 +66,7 @@ impl Gauges {
         self.0.iter().map(show).collect::<Vec<_>>().join(", ")
     }
 
-    /// Each figure early and late in the run.
+    /// Each figure's median early and late in the run.
     pub fn table(&self) -> String {
         let (mut table, mut heading) = (String::new(), "");
         for subject in &self.0 {
@@ -80,7 +80,7 @@ impl Gauges {
             }
             row(
                 &subject.name,
-                subject.trends().map(|(_, from, to)| format!("{from} > {to}")).collect(),
+                subject.trends([50, 50]).map(|(_, from, to)| format!("{from} > {to}")).collect(),
             );
         }
         table
@@ -90,7 +90,8 @@ impl Gauges {
     pub fn judge(&self) -> Result<(), String> {
         let mut grown = Vec::new();
         for subject in &self.0 {
-            for (Gauge(name, allowed), from, to) in subject.trends() {
+            // What is held for a peer that has just died comes and goes, whereas a leak raises the floor.
+            for (Gauge(name, allowed), from, to) in subject.trends([90, 25]) {
                 if to > from + allowed[usize::from(subject.samples.len() < WARM)] {
                     grown.push(format!("{}: {name} grew from {from} to {to}", subject.name));
                 }
@@ -101,18 +102,17 @@ impl Gauges {
 }
 
 impl Subject {
-    /// The median of the run's second quarter, and the lower quartile of its last. What is held for a
-    /// peer that has just died makes spikes, whereas a leak raises the floor.
-    fn trends(&self) -> impl Iterator<Item = (&Gauge, u64, u64)> {
+    /// Each figure in the run's second quarter and in its last, at these percentiles.
+    fn trends(&self, percentiles: [usize; 2]) -> impl Iterator<Item = (&Gauge, u64, u64)> {
         let len = self.samples.len();
         self.gauges.iter().enumerate().map(move |(index, gauge)| {
-            let quantile = |samples: &[Vec<u64>], parts: usize| {
+            let quantile = |samples: &[Vec<u64>], percent: usize| {
                 let mut values: Vec<_> = samples.iter().map(|sample| sample[index]).collect();
                 values.sort_unstable();
-                values.get(values.len() / parts).copied().unwrap_or(0)
+                values.get(values.len() * percent / 100).copied().unwrap_or(0)
             };
             let (early, late) = (&self.samples[len / 4..len / 2], &self.samples[len * 3 / 4..]);
-            (gauge, quantile(early, 2), quantile(late, 4))
+            (gauge, quantile(early, percentiles[0]), quantile(late, percentiles[1]))
         })
     }
 }
@@ -131,6 +131,6 @@ mod tests {
     fn warming_up_and_spikes_pass_and_a_slow_leak_does_not() {
         assert_eq!(verdict(|episode| episode.min(140)), Ok(()));
         assert_eq!(verdict(|episode| if episode > 400 { episode % 2 * 50 } else { 0 }), Ok(()));
-        assert_eq!(verdict(|episode| episode / 50), Err("h1: files grew from 4 to 9".into()));
+        assert_eq!(verdict(|episode| episode / 50), Err("h1: files grew from 5 to 9".into()));
     }
 }

@@ -177,7 +177,9 @@ impl Home {
         if let Ok(layout) = map_channel(&file) {
             let front = &layout.front;
             let made = SystemTime::UNIX_EPOCH + Duration::from_secs(file.1.st_mtime as u64);
-            let unread = front.lanes.iter().any(|lane| lane.cursors.pending() != 0);
+            // Nobody can join a distant channel again.
+            let unread = front.head.distant.load(SeqCst) == 0
+                && front.lanes.iter().any(|lane| lane.cursors.pending() != 0);
             if unread && made.elapsed().is_ok_and(|age| age < KEEP_UNREAD) {
                 return false;
             }
