@@ -11,7 +11,9 @@ use cordage_fabric::{Device, Options};
 use crate::pipe::Pipe;
 use crate::wait::{earlier, sleep};
 use crate::wire::{self, Hello, ToAgent, Written};
-use crate::{Error, Event, Protocol, QueueId, QueueKind, Result, Stamp, TransactionId, Wake};
+use crate::{
+    Delay, Error, Event, Protocol, QueueId, QueueKind, Result, Stamp, TransactionId, Wake,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long [`Agent::run`] polls after the last event, unless told otherwise.
@@ -113,6 +115,9 @@ impl<P: Protocol> Agent<P> {
         while let Some(record) = self.pipe.pop()? {
             match record {
                 ToAgent::Dismissed(why) => return Err(Error::Dismissed(why)),
+                ToAgent::Welcome(delay) if delay.message > Delay::LONGEST => {
+                    return Err(Error::Malformed);
+                }
                 ToAgent::Welcome(delay) => self.delay = delay.message,
                 ToAgent::Ping => {
                     self.pipe.push(&Written::<P>::Pong)?;

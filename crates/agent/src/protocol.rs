@@ -79,6 +79,8 @@ pub struct Delay {
 }
 
 impl Delay {
+    pub(crate) const LONGEST: Duration = Duration::from_secs(1);
+
     /// A SmartNIC across PCIe, as the Wave paper measured it: a read is a round trip of 750 ns, a
     /// write half of that, and an interrupt takes 1.6 µs from end to end.
     pub const PCIE: Self = Self {

@@ -91,7 +91,7 @@ impl<P: Protocol> Host<P> {
             return Err(Error::Invalid("the watchdog's period must be from 1 ms to a day".into()));
         }
         let Delay { message, read, wake } = options.delay;
-        if message.max(read).max(wake) > Duration::from_secs(1) {
+        if message.max(read).max(wake) > Delay::LONGEST {
             return Err(Error::Invalid("an emulated delay must be at most 1 s".into()));
         }
         let state = Mutex::new(State::new(options.clone(), Arc::new(Bell::new()?)));
@@ -158,9 +158,13 @@ impl<P: Protocol> Drop for Host<P> {
         let mut state = self.shared.lock();
         state.stopping = true;
         state.listener = None;
-        state.dismiss(Dismissal::Stopped);
         state.bell.ring();
         drop(state);
         let _ = self.watchdog.take().map(JoinHandle::join);
+        // The watchdog has done it, unless it has panicked.
+        self.shared.lock().dismiss(Dismissal::Stopped);
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -150,7 +150,12 @@ impl<P: Protocol> State<P> {
 
     /// Ends the session. Its transactions that have not been taken never will be.
     pub(super) fn dismiss(&mut self, why: Dismissal) {
-        let Some(mut session) = self.session.take() else { return };
+        self.end_session(why);
+    }
+
+    /// The same, but keeps the pipe, in which the reason may still be waiting.
+    pub(super) fn end_session(&mut self, why: Dismissal) -> Option<Session> {
+        let mut session = self.session.take()?;
         let _ = session.pipe.push(&ToAgent::<P>::Dismissed(why.clone()));
         session.pipe.flush(Wake::No);
         self.condemned.extend(session.launch);
@@ -166,6 +171,7 @@ impl<P: Protocol> State<P> {
         }
         self.bell.ring();
         self.rouse_all();
+        Some(session)
     }
 
     /// Has the sleepers look again at which descriptor to sleep on.

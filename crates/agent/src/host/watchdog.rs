@@ -19,6 +19,8 @@ const TICKS: u32 = 4;
 const MAX_CANDIDATES: usize = 8;
 /// The least time between two starts of the fallback with no agent in between.
 const RESTART: Duration = Duration::from_millis(10);
+/// How long a host that stops waits for an agent that reads nothing.
+const LINGER: Duration = Duration::from_secs(2);
 
 type Fallback<P> = Box<dyn FnMut() -> Result<Box<dyn Policy<P>>> + Send>;
 
@@ -94,9 +96,12 @@ impl<P: Protocol> Watchdog<P> {
             sleep(pipes.iter().map(|pipe| pipe.as_fd()).chain(others), until);
         }
         let mut state = shared.lock();
-        state.dismiss(Dismissal::Stopped);
+        let is_agent = state.status.attached;
+        let session =
+            state.end_session(Dismissal::Stopped).filter(|it| is_agent && it.launch.is_none());
         let children = std::mem::take(&mut state.children);
         drop(state);
+        session.into_iter().for_each(|session| linger(session.pipe));
         children.into_iter().for_each(kill);
         let _ = self.local.take().map(JoinHandle::join);
     }
@@ -179,6 +184,22 @@ fn watch<P: Protocol>(state: &mut State<P>) {
         }
     }
     state.flush();
+}
+
+/// Waits until an agent has been told that its host has stopped, or it would take that for a failure.
+fn linger(mut pipe: Pipe) {
+    let (mut backlog, mut since) = (pipe.backlog(), Instant::now());
+    while since.elapsed() < LINGER {
+        let retry = pipe.arm(false);
+        if pipe.fill().is_err() || pipe.is_delivered() {
+            return;
+        }
+        if std::mem::replace(&mut backlog, pipe.backlog()) != backlog {
+            since = Instant::now();
+        } else {
+            sleep([pipe.descriptor().as_fd()], earlier(retry, Some(since + LINGER)));
+        }
+    }
 }
 
 fn kill((_, mut child): (u64, std::process::Child)) {

@@ -144,3 +144,15 @@ fn a_started_agent_works_until_it_dies_or_is_killed() {
         assert_eq!(site.host.status().last_dismissal, Some(why));
     }
 }
+
+#[test]
+fn an_agent_that_is_behind_still_hears_that_its_host_has_stopped() {
+    let site = Site::new(|_| {});
+    let (mut agent, _) = site.agent();
+    let queue = site.host.create_queue(QueueKind::InPlace);
+    // More than the pipe has on its way at once.
+    (0..300).for_each(|_| queue.lock().send("x".repeat(4000)).unwrap());
+    let end = std::thread::spawn(move || agent.run(&mut Each::default()));
+    drop((queue, site.host));
+    assert!(matches!(end.join().unwrap(), Error::Dismissed(Dismissal::Stopped)));
+}

@@ -110,7 +110,7 @@ fn the_agent_and_the_lender_can_be_on_another_host() {
     });
     program.signal(Signal::USR1);
     program.succeed().assert_contains("verified");
-    agent.output().assert_contains("attached");
+    agent.succeed().assert_contains("attached");
     wait_until("the memory was back", || {
         number(&rows(&cluster[1], "lenders")[0], "lent_bytes") == 0
     });
