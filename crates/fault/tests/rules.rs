@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use cordage_fault::{Action, Host, Kind, Occasion, Op, Rule, Site, Tally, parse_file};
+use cordage_fuzz::fuzz;
 use cordage_transport::Status;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -218,31 +219,21 @@ fn a_kill_at_launch_waits_for_something_to_kill() {
 }
 
 #[test]
-fn mutated_rules_are_refused_or_survive_their_own_text() {
-    let mut random = SmallRng::seed_from_u64(5);
-    let alphabet: Vec<char> = ":,=+.%-_ 019xeµ\u{0}\n∞".chars().collect();
-    let mut accepted = 0;
-    for round in 0..5_000 {
-        let original = EXAMPLES[round % EXAMPLES.len()];
-        let mut text: Vec<char> = rule(original).to_string().chars().collect();
-        for _ in 0..random.random_range(1..3) {
-            let at = random.random_range(0..text.len());
-            match random.random_range(0..3) {
-                0 => _ = text.remove(at),
-                1 => text.insert(at, alphabet[random.random_range(0..alphabet.len())]),
-                _ => _ = text.splice(at..at, [text[at]; 24]),
-            }
-        }
-        match String::from_iter(text).parse::<Rule>() {
+fn fuzz_rules_are_refused_or_survive_their_own_text() {
+    fuzz(5000, |mutator| {
+        let original = rule(mutator.pick::<&str>(EXAMPLES)).to_string();
+        match mutator.text(&original).parse::<Rule>() {
             Ok(parsed) => {
-                accepted += 1;
                 assert_eq!(rule(&parsed.to_string()), parsed);
                 let mut tally = Tally::default();
                 parsed.picks(&mut tally, &frame(Op::Send, false));
                 assert!(parsed.delay(&tally) < Duration::from_secs(1 << 30));
+                true
             }
-            Err(mistake) => assert!(!mistake.to_string().contains(char::is_control)),
+            Err(mistake) => {
+                assert!(!mistake.to_string().contains(char::is_control));
+                false
+            }
         }
-    }
-    assert!(accepted > 100, "{accepted}");
+    });
 }

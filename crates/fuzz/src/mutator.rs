@@ -163,16 +163,42 @@ impl Mutator {
 
     /// Damages a part of a mapped file, as another process would. `whole` is the mapping.
     pub fn scribble<W, P: ?Sized>(&mut self, file: &File, whole: &W, part: &P) {
-        let offset = (std::ptr::from_ref(part).addr() - std::ptr::from_ref(whole).addr()) as u64;
-        let mut bytes = vec![0; size_of_val(part)];
-        file.read_exact_at(&mut bytes, offset).expect("read the part");
+        self.scribble_at(file, offset(whole, part), size_of_val(part));
+    }
+
+    /// The same for a large part that is mostly zeroes: it picks a word that is not, in the first `len` bytes.
+    pub fn scribble_used<W, P>(&mut self, file: &File, whole: &W, part: &P, len: usize) {
+        self.scribble_used_at(file, offset(whole, part), len);
+    }
+
+    fn scribble_used_at(&mut self, file: &File, start: u64, len: usize) {
+        let bytes = read(file, start, len);
+        let words = (0u64..).zip(bytes.as_chunks::<8>().0);
+        let used: Vec<_> =
+            words.filter(|(_, word)| **word != [0; 8]).map(|(at, _)| 8 * at).collect();
+        let at = if used.is_empty() { 0 } else { *self.pick(&used) };
+        self.scribble_at(file, start + at, 8);
+    }
+
+    fn scribble_at(&mut self, file: &File, start: u64, len: usize) {
+        let mut bytes = read(file, start, len);
         match self.below(16) {
             0 => self.fill_bytes(&mut bytes),
             1 => bytes.fill(0xff),
             _ => self.overwrite(&mut bytes),
         }
-        file.write_all_at(&bytes, offset).expect("write the part");
+        file.write_all_at(&bytes, start).expect("write the part");
     }
+}
+
+fn offset<W, P: ?Sized>(whole: &W, part: &P) -> u64 {
+    (std::ptr::from_ref(part).addr() - std::ptr::from_ref(whole).addr()) as u64
+}
+
+fn read(file: &File, start: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    file.read_exact_at(&mut bytes, start).expect("read the part");
+    bytes
 }
 
 #[cfg(test)]

@@ -313,4 +313,17 @@ mod tests {
         held.pop();
         assert!(Place::take(&open, USER).is_some());
     }
+
+    #[test]
+    fn fuzz_no_request_without_the_token_is_let_in() {
+        let sound = format!(
+            "GET /metrics?a=1 HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {TOKEN}\r\n\r\n"
+        );
+        cordage_fuzz::fuzz(5000, |mutator| {
+            let head = mutator.mutated(sound.as_bytes());
+            let is_let_in = matches!(admit(&head, Some(TOKEN), USER), Some(Ok(_)));
+            assert!(!is_let_in || String::from_utf8_lossy(&head).contains(TOKEN));
+            is_let_in
+        });
+    }
 }

@@ -172,4 +172,27 @@ mod tests {
         assert!(text.contains("cordage_pipes_wait_seconds{tenant=\"a\",peer=\"x\"} 0.0000015\n"));
         assert_eq!(text.matches("\ncordage_pipes_sent").count(), 1 + MAX_ROWS);
     }
+
+    #[test]
+    fn fuzz_no_figure_or_label_breaks_a_line() {
+        let (mut group, mut snapshot) = (CgroupStatus::default(), Snapshot::default());
+        (group.tenant, group.name) = (Some("tenant".into()), "/system.slice/a.service".into());
+        let mut section =
+            Section::new("pipes", &["peer"], &[Figure::gauge("wait_nanoseconds", "A.")]);
+        section.push(Audience::Tenant("tenant".into()), &["peer"], &[7]);
+        let (groups, rows) = (vec![group], section.rows.clone());
+        snapshot.sections.push(section);
+        cordage_fuzz::fuzz(300, |mutator| {
+            (snapshot.cgroups, snapshot.sections[0].rows) =
+                (mutator.value(&groups), mutator.value(&rows));
+            for line in render(&snapshot).lines().filter(|line| !line.starts_with("# ")) {
+                let (series, value) = line.rsplit_once(' ').unwrap();
+                assert!(
+                    series.starts_with("cordage_") && !series.contains(char::is_control),
+                    "{line}"
+                );
+                assert!(value.parse::<f64>().is_ok_and(f64::is_finite), "{line}");
+            }
+        });
+    }
 }

@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use cordage_fuzz::{Rng, fuzz};
 use cordage_ring::{Consumer, Control, Corrupt, Producer, Ring, Space};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -61,22 +62,33 @@ proptest! {
             }
         }
     }
+}
 
-    #[test]
-    fn garbage_never_leads_outside(low in prop::collection::vec(any::<u32>(), CAPACITY / 64)) {
-        let (memory, _, mut consumer) = ring();
-        for (line, low) in low.into_iter().enumerate() {
-            let word = (line as u64) << 32 | 1 << 31 | u64::from(low & 0x7f00_07ff);
-            memory.1[line * 8].store(word, Ordering::Relaxed);
-        }
+#[test]
+fn fuzz_garbage_never_leads_outside() {
+    fuzz(3000, |mutator| {
+        let (memory, mut producer, mut consumer) = ring();
         let inside = memory.1.as_ptr_range();
-        let within = |_, bytes: cordage_ring::Bytes<'_>| {
-            bytes.as_ptr() > inside.start.cast() && bytes.as_ptr().wrapping_add(bytes.len()) <= inside.end.cast()
+        let is_within = |_, bytes: cordage_ring::Bytes<'_>| {
+            bytes.as_ptr() > inside.start.cast()
+                && bytes.as_ptr().wrapping_add(bytes.len()) <= inside.end.cast()
         };
-        while let Ok(Some(within)) = consumer.pop(within) {
-            prop_assert!(within);
-        }
-    }
+        (0..3).all(|_| {
+            let mut push = |len| producer.push(0, len, |_| Ok::<_, Infallible>(()));
+            while let Ok(Some(_)) = push(*mutator.pick(&[0, 56, 57, 300])) {}
+            // A record starts with the first word of a line.
+            let word = &memory.1[8 * mutator.random_range(0..CAPACITY / 64)];
+            let mut bytes = word.load(Ordering::Relaxed).to_le_bytes();
+            mutator.overwrite(&mut bytes);
+            word.store(u64::from_le_bytes(bytes), Ordering::Relaxed);
+            loop {
+                match consumer.pop(is_within) {
+                    Ok(Some(is_within)) => assert!(is_within),
+                    end => return end.is_ok(),
+                }
+            }
+        })
+    });
 }
 
 #[test]

@@ -103,24 +103,27 @@ mod time_left {
 
 #[cfg(test)]
 mod tests {
-    use rand::rngs::SmallRng;
-    use rand::{Rng, SeedableRng};
+    use cordage_fuzz::fuzz;
 
     use super::*;
 
     #[test]
-    fn mutated_calls_are_refused_or_read_but_never_panic() {
-        let mut request = Request::new(3, *b"abc").objective(Duration::MAX).key(9);
-        request = request.timeout(Duration::from_secs(1 << 62));
-        let good = postcard::to_stdvec(&Call::V1(1, request)).unwrap();
-        let mut random = SmallRng::seed_from_u64(2);
-        let read = (0..20_000).filter(|_| {
-            let mut bytes = good.clone();
-            for _ in 0..random.random_range(1..4) {
-                bytes[random.random_range(0..good.len())] = random.random();
-            }
-            postcard::from_bytes::<Call>(&bytes).is_ok()
+    fn fuzz_calls_and_replies_are_refused_or_can_be_passed_on() {
+        let request = Request::new(3, *b"abc").objective(Duration::MAX).key(9);
+        let call = Call::V1(1, request.timeout(Duration::from_secs(1 << 62)));
+        let replies: [Reply; 2] =
+            [(1, Ok(b"abc".into())), (2, Err(Error::Application("no".into())))];
+        let call = postcard::to_stdvec(&call).unwrap();
+        fuzz(10_000, |mutator| {
+            let reply = mutator.pick(&replies);
+            let _ = postcard::from_bytes::<Reply>(&mutator.encoding(reply));
+            let Ok(Call::V1(_, request)) = postcard::from_bytes(&mutator.mutated(&call)) else {
+                return false;
+            };
+            let again: Request =
+                postcard::from_bytes(&postcard::to_stdvec(&request).unwrap()).unwrap();
+            assert_eq!((&again.payload, again.objective), (&request.payload, request.objective));
+            request.handle(|request| Ok(request.payload.clone())).is_ok()
         });
-        assert!((100..19_900).contains(&read.count()));
     }
 }

@@ -253,3 +253,53 @@ impl<P: Policy> cordage_agent::Policy<Scheduling> for Dispatcher<P> {
         due
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use cordage_agent::Policy as _;
+    use cordage_fuzz::fuzz;
+
+    use super::*;
+    use crate::policy::{Fair, Fifo, MultiQueue, Shinjuku};
+
+    #[test]
+    fn fuzz_every_policy_gives_out_no_more_tasks_than_it_was_told_of() {
+        let (queue, time) = (QueueId(0), Duration::from_millis(3));
+        let account = |id| Account { id, objective: Some(time), ran: time };
+        let published = |resource, version, state| Event::Published {
+            queue,
+            stamp: Stamp { resource, version },
+            state,
+        };
+        let running = Some((account(2), TransactionId(0)));
+        let events = [
+            published(
+                1,
+                1,
+                State::Core { work: queue, interrupts: QueueId(1), running, ticking: true },
+            ),
+            published(2, 2, State::Ready(account(2))),
+            published(3, 3, State::Ready(account(3))),
+            Event::Retracted(3),
+            Event::Outcome { queue, transaction: TransactionId(0), outcome: Outcome::Stale },
+        ];
+        fuzz(2000, |mutator| {
+            let policies: [fn() -> Box<dyn Policy>; 4] = [
+                || Box::new(Fifo::default()),
+                || Box::new(Fair::default()),
+                || Box::new(Shinjuku::default()),
+                || Box::new(MultiQueue::default()),
+            ];
+            let mut dispatcher = Dispatcher::new(mutator.pick(&policies)());
+            for _ in 0..3 {
+                events.iter().for_each(|event| dispatcher.observe(mutator.value(event)));
+                let mut given = 0;
+                while let Some(task) = dispatcher.pop(Instant::now()) {
+                    dispatcher.policy.slice(&task.account);
+                    given += 1;
+                }
+                assert!(given <= events.len());
+            }
+        });
+    }
+}

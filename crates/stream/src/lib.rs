@@ -26,6 +26,8 @@ mod reason;
 mod receive;
 mod send;
 pub mod survey;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 pub use channel::{Channel, Mark, Outstanding};

@@ -39,6 +39,15 @@ pub struct Taken {
     pub bytes: Vec<u8>,
 }
 
+impl Taken {
+    /// `None` until the bytes are one whole answer.
+    fn parse(reply: &[u8]) -> Option<Self> {
+        let ([moved, shared, overflowed], bytes) = <[u64; 3]>::read_from_prefix(reply).ok()?;
+        let is_whole = bytes.len() as u64 == u64::from(moved.count_ones()) * PAGE;
+        is_whole.then(|| Self { moved, shared, overflowed: overflowed != 0, bytes: bytes.into() })
+    }
+}
+
 pub struct Mover {
     pub pid: u32,
     process: OwnedFd,
@@ -136,21 +145,27 @@ impl Mover {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => return Err(io::ErrorKind::UnexpectedEof.into()),
         }
-        let Ok(([moved, shared, overflowed], bytes)) = <[u64; 3]>::read_from_prefix(&self.reply)
-        else {
-            return Ok(None);
-        };
-        if bytes.len() as u64 != u64::from(moved.count_ones()) * PAGE {
-            return Ok(None);
-        }
-        let taken = Taken { moved, shared, overflowed: overflowed != 0, bytes: bytes.into() };
-        self.reply.clear();
-        Ok(Some(taken))
+        Ok(Taken::parse(&self.reply).inspect(|_| self.reply.clear()))
     }
 }
 
 impl AsFd for Mover {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_an_answer_has_a_page_for_each_that_it_has_moved() {
+        let sound = [[0b101u64, 0b10, 0].as_bytes(), &[7; 2 * PAGE as usize]].concat();
+        cordage_fuzz::fuzz(2000, |mutator| {
+            let Some(taken) = Taken::parse(&mutator.mutated(&sound)) else { return false };
+            assert_eq!(taken.bytes.len(), taken.moved.count_ones() as usize * PAGE as usize);
+            true
+        });
     }
 }

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 /// The resource that holds the settings. Every other is a batch.
 pub const SETTINGS: u64 = 0;
+/// Times are added to the clock's, which must not overflow.
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// The protocol.
 pub struct Tiering;
@@ -42,6 +44,7 @@ impl Settings {
         );
         ensure!(self.shortest <= self.longest, "the longest scan period is under the shortest");
         ensure!(self.shortest <= self.epoch, "the epoch is under the shortest scan period");
+        ensure!(self.longest.max(self.epoch) <= YEAR, "a scan period or the epoch is over a year");
         Ok(())
     }
 }

@@ -96,3 +96,29 @@ pub fn sections(endpoints: &[EndpointStatus]) -> impl Iterator<Item = Section> +
     }
     [tiers, lenders].into_iter().filter(|section| !section.rows.is_empty())
 }
+
+#[cfg(test)]
+mod tests {
+    use cordage_fuzz::{blank, fuzz};
+
+    use super::*;
+
+    #[test]
+    fn fuzz_a_bulletin_gives_one_whole_row_or_none() {
+        let pager =
+            Bulletin::Pager(Paging { pid: 9, program: "redis".into(), hot: 1 << 40, ..blank() });
+        let bulletins = [pager, Bulletin::Lender(Lending { name: "pool".into(), ..blank() })];
+        let mut endpoints: [EndpointStatus; 1] = [blank()];
+        fuzz(2000, |mutator| {
+            let sound = postcard::to_extend(mutator.pick(&bulletins), TAG.to_vec()).unwrap();
+            endpoints[0].bulletin = mutator.mutated(&sound);
+            let Some(section) = sections(&endpoints).next() else { return false };
+            let [row] = &section.rows[..] else { panic!("{section:?}") };
+            assert_eq!(
+                (row.texts.len(), row.values.len()),
+                (section.labels.len() + section.notes.len(), section.figures.len())
+            );
+            true
+        });
+    }
+}

@@ -221,32 +221,32 @@ fn is_transient(kind: ErrorKind) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use rand::rngs::SmallRng;
-    use rand::{Rng, SeedableRng};
+    use cordage_fuzz::fuzz;
 
     use super::*;
-    use crate::wire::ToHost;
+    use crate::wire::{Hello, ToHost};
     use crate::{QueueId, Stamp, TransactionId};
 
     #[test]
-    fn mutated_records_are_refused_or_read_but_never_panic() {
-        let mut random = SmallRng::seed_from_u64(1);
+    fn fuzz_records_are_refused_or_taken_whole() {
         let (mut pipe, _other) = Pipe::pair().unwrap();
         let (queue, id) = (QueueId(1), TransactionId(900));
         let guards = vec![Stamp { resource: 5, version: 1 << 40 }];
+        pipe.push(&Hello {
+            version: 1,
+            protocol: "a/1".into(),
+            secret: "b".into(),
+            launch: Some(3),
+        })
+        .unwrap();
         pipe.push(&ToHost::Create { queue, id, guards, decision: "text" }).unwrap();
-        let (mut read, mut refused) = (0, 0);
-        for _ in 0..20_000 {
-            (pipe.incoming, pipe.taken) = (pipe.outgoing.clone(), 0);
-            for _ in 0..random.random_range(1..4) {
-                pipe.incoming[random.random_range(0..pipe.outgoing.len())] = random.random();
-            }
-            match pipe.pop::<ToHost<Vec<Stamp>, String>>() {
-                Ok(record) => read += usize::from(record.is_some()),
-                Err(_) => refused += 1,
-            }
-        }
-        assert!(read > 100 && refused > 100, "{read} read, {refused} refused");
+        fuzz(10_000, |mutator| {
+            (pipe.incoming, pipe.taken) = (mutator.mutated(&pipe.outgoing), 0);
+            let is_read = matches!(pipe.pop::<Hello>(), Ok(Some(_)))
+                && matches!(pipe.pop::<ToHost<Vec<Stamp>, String>>(), Ok(Some(_)));
+            assert!(pipe.taken <= pipe.incoming.len());
+            is_read
+        });
     }
 
     #[test]

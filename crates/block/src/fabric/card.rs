@@ -86,6 +86,10 @@ impl Card {
             bail!("it has gone, or policy does not let this tenant READ from it");
         }
         region.read(0, &mut bytes);
+        Self::parse(&bytes).map(Some)
+    }
+
+    fn parse(bytes: &[u8; LEN]) -> Result<Self> {
         ensure!(
             bytes[0] == PROTOCOL,
             "it speaks protocol {}, and this release {PROTOCOL}",
@@ -93,10 +97,29 @@ impl Card {
         );
         let card: Self = postcard::from_bytes(&bytes[1..])?;
         crate::record::check_name(&card.name)?;
-        Ok(Some(card))
+        Ok(card)
     }
 }
 
 fn errno(error: &anyhow::Error) -> Option<i32> {
     error.downcast_ref().map(cordage_fabric::Error::errno)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_a_card_is_refused_or_has_a_plain_name() {
+        let (card, mut sound) =
+            (Card { role: Role::Store, name: "store".into(), port: 50_000 }, [0; LEN]);
+        postcard::to_slice(&(PROTOCOL, card), &mut sound).unwrap();
+        cordage_fuzz::fuzz(2000, |mutator| {
+            let mut bytes = sound;
+            mutator.overwrite(&mut bytes);
+            let Ok(card) = Card::parse(&bytes) else { return false };
+            assert!(!card.name.is_empty() && card.name.bytes().all(|byte| byte.is_ascii_graphic()));
+            true
+        });
+    }
 }

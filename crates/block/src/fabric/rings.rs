@@ -161,3 +161,53 @@ impl Note {
 /// A WRITE's immediate value has its length in this many bits, and above them the KiB that were read.
 pub(super) const LENGTH_BITS: u32 = 21;
 const _: () = assert!(RING < 1 << LENGTH_BITS && RING / 1024 < 1 << (32 - LENGTH_BITS));
+
+#[cfg(test)]
+mod tests {
+    use std::rc::Rc;
+
+    use cordage_fabric::{Device, Options};
+    use cordage_fuzz::fuzz;
+
+    use super::*;
+    use crate::blocks::{BLOCK, Blocks, Span};
+    use crate::protocol::Request;
+
+    #[test]
+    fn fuzz_notes_and_messages_keep_within_the_ring() {
+        let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+        let device = Device::open(&Options::in_directory(directory.path())).unwrap();
+        let mut rings = Rings::new(&device.protection_domain().unwrap(), Access::empty()).unwrap();
+        rings.put(&Request::Read(Span::whole(7)));
+        rings.put(&Request::Write(Span::of_block(9), Rc::new(Blocks::of(vec![1; BLOCK]))));
+        let mut sound = vec![0; rings.written as usize];
+        rings.region.read(0, &mut sound);
+        fuzz(3000, |mutator| {
+            let start = *mutator.pick(&[0, RING as u64 - 3, RING as u64 - 20]);
+            (rings.read, rings.arrived) = (start, start);
+            let bytes = mutator.mutated(&sound);
+            rings.copy_in(Rings::INCOMING, start, &bytes);
+            let mut note = Note {
+                rings: rings.region.remote(0),
+                written: start + bytes.len() as u64,
+                read: 0,
+            }
+            .encode();
+            if mutator.one_in(4) {
+                mutator.overwrite(note[2..].as_flattened_mut());
+            }
+            let Note { written, read, .. } = Note::decode(note);
+            if rings.check(written, read).is_err() {
+                return false;
+            }
+            rings.arrived = written;
+            while let Ok(Some(request)) = rings.take::<Request>() {
+                if let Request::Write(_, blocks) = request {
+                    assert!(blocks.data.is_empty() || blocks.data.len() == blocks.len() * BLOCK);
+                }
+            }
+            assert!(rings.read <= written && written <= start + RING as u64);
+            rings.read == written
+        });
+    }
+}

@@ -1,5 +1,6 @@
 //! AoE's frames, an initiator on a bad network, and a fuzzer.
 
+use cordage_fuzz::fuzz;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -138,8 +139,7 @@ fn lost_repeated_and_late_frames_change_nothing() {
 }
 
 #[test]
-fn fuzzed_frames_stay_within_the_volume_and_the_mtu() {
-    let (mut random, mut disk, mut answered) = (SmallRng::seed_from_u64(1), [0; SIZE], 0);
+fn fuzz_frames_stay_within_the_volume_and_the_mtu() {
     let frames = [
         ata(1, 0x34, 6, 2, &[1; 1024]),
         ata(2, 0x24, 6, 2, b""),
@@ -148,19 +148,20 @@ fn fuzzed_frames_stay_within_the_volume_and_the_mtu() {
         frame(2, 2, 0, &[0, 1, 0, 2, 0, 1, 2, 0, 0, 0, 0, 2, 0, 2, 2, 0, 0, 0, 0, 3]),
         frame(2, 3, 0, &[2, 1, 2, 0, 0, 0, 0, 2]),
     ];
-    for _ in 0..1000 {
-        let mut target = target();
-        for _ in 0..30 {
-            let mut frame = frames[random.random_range(0..frames.len())].clone();
-            super::mutate(&mut frame, &mut random);
-            let Some(answer) = exchange(&mut target, &mut disk, &frame) else { continue };
+    fuzz(1000, |mutator| {
+        let (mut target, mut disk, mut is_answered) = (target(), [0; SIZE], false);
+        for _ in 0..20 {
+            let frame = mutator.pick(&frames);
+            let frame = mutator.mutated(frame);
+            let answer = exchange(&mut target, &mut disk, &frame);
+            is_answered = answer.is_some();
+            let Some(answer) = answer else { continue };
             assert!(
                 (60..=1514).contains(&answer.len())
                     && answer[..6] == frame[6..12]
                     && answer[14] & 8 != 0
             );
-            answered += 1;
         }
-    }
-    assert!(answered > 5000);
+        is_answered
+    });
 }

@@ -169,7 +169,11 @@ impl Cluster {
             while let Some(action) = world.next_action() {
                 match action {
                     Action::Dial(id, name) => {
-                        let node = self.nodes.iter().position(|node| node.name == name).unwrap();
+                        let Some(node) = self.nodes.iter().position(|node| node.name == name)
+                        else {
+                            world.end(id, End::Broken("there is no such store".into()));
+                            continue;
+                        };
                         let session = self.nodes[node].store.as_mut().map(|store| store.open(""));
                         let (requests, replies) = Default::default();
                         self.wires.insert(
@@ -246,6 +250,11 @@ impl Cluster {
             assert_eq!(self.step(), None);
         }
         panic!("waited in vain until {what}");
+    }
+
+    /// The replies that are on their way.
+    pub fn replies(&mut self) -> impl Iterator<Item = &mut Reply> {
+        self.wires.values_mut().flat_map(|wire| &mut wire.replies)
     }
 
     /// Lets time pass.

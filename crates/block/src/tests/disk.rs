@@ -93,8 +93,8 @@ impl Medium for Disk {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        into.copy_from_slice(&self.0.borrow().bytes[offset as usize..][..into.len()]);
-        Ok(())
+        let bytes = &self.0.borrow().bytes;
+        io::Read::read_exact(&mut bytes.get(offset as usize..).unwrap_or_default(), into)
     }
 
     fn write(&self, offset: u64, from: &[u8]) -> io::Result<()> {

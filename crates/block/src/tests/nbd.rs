@@ -1,7 +1,6 @@
 //! NBD's bytes, written out from the specification, and a fuzzer.
 
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use cordage_fuzz::{Rng, fuzz};
 
 use crate::export::Operation;
 use crate::nbd::{MAX_PAYLOAD, Session};
@@ -111,8 +110,7 @@ fn an_endless_message_ends_the_connection_at_once() {
 }
 
 #[test]
-fn fuzzed_input_gives_only_operations_within_the_volume_however_it_is_cut() {
-    let (mut random, mut seen) = (SmallRng::seed_from_u64(1), 0);
+fn fuzz_input_gives_only_operations_within_the_volume_however_it_is_cut() {
     let messages = [
         vec![0, 0, 0, 1],
         option(3, b""),
@@ -123,12 +121,14 @@ fn fuzzed_input_gives_only_operations_within_the_volume_however_it_is_cut() {
         request(0x12, 6, 0, 4096),
         request(0, 3, 0, 0),
     ];
-    for _ in 0..10_000 {
+    fuzz(5000, |mutator| {
         let mut input = messages.clone();
-        super::mutate(&mut input[random.random_range(0..messages.len())], &mut random);
+        let index = mutator.random_range(0..messages.len());
+        input[index] = mutator.mutated(&messages[index]);
         let run = |piece| feed(&mut Session::new("v", SIZE), &input.concat(), piece);
         let whole = run(usize::MAX);
-        assert_eq!(whole, run(random.random_range(1..40)));
+        assert_eq!(whole, run(mutator.random_range(1..40)));
+        let is_served = !whole.0.is_empty();
         for operation in whole.0 {
             let end = match operation {
                 Operation::Read { offset, len } | Operation::Zero { offset, len, .. } => {
@@ -138,8 +138,7 @@ fn fuzzed_input_gives_only_operations_within_the_volume_however_it_is_cut() {
                 Operation::Flush => 0,
             };
             assert!(end <= SIZE);
-            seen += 1;
         }
-    }
-    assert!(seen > 10_000);
+        is_served
+    });
 }

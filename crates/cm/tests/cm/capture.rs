@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use cordage_cm::wire::{Datagram, Message, ParseError};
 use cordage_cm::{Event, Transport, ip};
+use cordage_fuzz::fuzz;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -109,4 +110,49 @@ fn random_bodies_survive_encoding_and_leave_no_state() {
         node.receive(Duration::ZERO, 0, &bytes).unwrap();
     }
     assert_eq!((node.connections(), node.poll_event()), (0, None));
+}
+
+#[test]
+fn fuzz_a_damaged_exchange_leaves_nothing_behind() {
+    let datagrams = datagrams();
+    fuzz(2000, |mutator| {
+        let (mut server, mut now) = (Node::new(config(1)), Duration::ZERO);
+        server.listen(SERVICE, ip::Scope::Any, Transport::Rc, 2);
+        let (mut taken, mut own_id) = (Vec::new(), [0; 4]);
+        for step in [0, 0, 2, 1, 2, 3, 4, 0] {
+            let mut bytes = datagrams[step].to_vec();
+            if step != 0 {
+                bytes[28..32].copy_from_slice(&own_id);
+            }
+            match mutator.pick(&[0, 1, 2, 3, 3, 3]) {
+                0 => bytes = mutator.mutated(&bytes),
+                1 => {
+                    bytes[17] =
+                        *mutator.pick(&[0x10, 0x11, 0x12, 0x13, 0x14, 0x15, 0x16, 0x17, 0x18])
+                }
+                2 => {}
+                _ => mutator.overwrite(&mut bytes[24..]),
+            }
+            assert_eq!(server.receive(now, 0, &bytes).is_ok(), Datagram::parse(&bytes).is_ok());
+            while let Some((id, event)) = server.poll_event() {
+                if matches!(event, Event::Requested { .. }) && server.take(id).is_ok() {
+                    let _ = server.accept(now, id, &offer(0x18, &[]));
+                    taken.push(id);
+                }
+            }
+            while let Some((_, sent)) = server.poll_transmit() {
+                assert!(Datagram::parse(&sent).is_ok());
+                own_id = if sent[17] == 0x13 { *sent[24..].first_chunk().unwrap() } else { own_id };
+            }
+            now += Duration::from_millis(*mutator.pick(&[0, 1, 5000]));
+            server.tick(now, |_| false);
+        }
+        taken.iter().for_each(|id| server.release(now, *id));
+        for _ in 0..1000 {
+            let Some(time) = server.deadline() else { break };
+            server.tick(time, |_| false);
+        }
+        assert_eq!((server.connections(), server.deadline()), (0, None));
+        !taken.is_empty()
+    });
 }

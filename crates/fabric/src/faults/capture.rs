@@ -262,3 +262,31 @@ impl Endpoint {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_an_offer_is_refused_or_holds_whole_packets() {
+        let mut blocks = Vec::new();
+        for (comment, len) in [("", 26), ("lost", 33)] {
+            pcapng::put_packet(
+                &mut blocks,
+                std::time::Duration::ZERO,
+                true,
+                comment,
+                &vec![7; len],
+            );
+        }
+        let sound =
+            Offer { sender: (1, 2), is_departure: true, is_echo: false, blocks: &blocks }.encode();
+        cordage_fuzz::fuzz(3000, |mutator| {
+            let message = mutator.mutated(&sound);
+            let Some(Offer { blocks, .. }) = Offer::parse(&message) else { return false };
+            let Some(count) = pcapng::count_packets(blocks) else { return false };
+            assert_eq!(pcapng::count_packets(&blocks.repeat(2)), Some(2 * count));
+            true
+        });
+    }
+}

@@ -1,7 +1,6 @@
 //! The config file.
 
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use cordage_fuzz::fuzz;
 use serde_json::{Value, json};
 
 use crate::world::parse;
@@ -127,17 +126,15 @@ fn sizes_and_nesting_have_limits() {
     assert!(parse(&format!("a = {}", "[".repeat(100_000))).unwrap_err().message.len() < 300);
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(1000) })]
-
-    #[test]
-    fn damage_gives_a_policy_or_a_printable_error(at in 0..examples()[1].len(), junk in "(?s).{1,3}") {
-        let mut text = examples()[1].to_owned();
-        text.replace_range(at..=at, &junk);
-        let shown = match parse(&text) {
+#[test]
+fn fuzz_a_config_gives_a_policy_or_a_printable_error() {
+    fuzz(1000, |mutator| {
+        let parsed = parse(&mutator.text(examples()[1]));
+        let shown = match &parsed {
             Ok(config) => config.to_string().replace('\n', ""),
             Err(error) => error.to_string(),
         };
-        prop_assert!(!shown.contains(char::is_control), "{shown:?}");
-    }
+        assert!(!shown.contains(char::is_control), "{shown:?}");
+        parsed.is_ok()
+    });
 }

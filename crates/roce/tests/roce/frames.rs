@@ -1,5 +1,6 @@
 //! From frames to packets and back.
 
+use cordage_fuzz::fuzz;
 use cordage_roce::{Assembler, Ends, Envelope, Packet, Segments, Train};
 use cordage_transport::frame::{self, Flags, Header, MASK_24, Op};
 use cordage_transport::{Mtu, Service};
@@ -93,35 +94,30 @@ fn any_frame_has_sound_packets_or_none() {
 }
 
 #[test]
-fn mutated_packets_are_refused_or_keep_their_meaning() {
-    let (mut random, seeds) = (SmallRng::seed_from_u64(3), captured());
-    let (mut assembler, mut parsed) = (Assembler::new(MOST), 0);
-    for _ in 0..50_000 {
-        let (envelope, _, seed) = seeds[random.random_range(0..seeds.len())];
-        let mut bytes = seed.to_vec();
-        for _ in 0..random.random_range(1..4) {
-            let at = random.random_range(0..bytes.len().min(48)) >> random.random_range(0..5);
-            bytes[at] ^= random.random::<u8>() >> random.random_range(0..8);
-        }
-        if random.random_ratio(1, 4) {
-            bytes.resize(random.random_range(0..5000) >> random.random_range(0..8), 0);
-        }
-        let opened = envelope.open(&mut 0, &bytes);
-        let Ok((packet, payload)) = Packet::parse(&bytes[..bytes.len().saturating_sub(4)]) else {
-            assert!(opened.is_err());
-            continue;
-        };
-        let headers = packet.encode(payload.len());
-        let again = [&headers, payload, headers.pad()].concat();
-        assert_eq!(Packet::parse(&again), Ok((packet, payload)));
-        let ends = Ends { mtu: Mtu::B1024, route: Some([0; 40]), ..Ends::default() };
-        if assembler.extend(&packet, payload) || assembler.begin(&packet, payload, &ends).is_ok() {
-            parsed += 1;
-        }
-        if let Some((header, payload)) = random.random::<bool>().then(|| assembler.take()).flatten()
+fn fuzz_packets_are_refused_or_keep_their_meaning() {
+    let seeds = captured();
+    fuzz(3000, |mutator| {
+        let (mut assembler, mut is_taken) = (Assembler::new(MOST), false);
+        // A run of them, so that some go on with a message.
+        for (envelope, _, sound) in seeds.iter().skip(mutator.random_range(0..seeds.len())).take(8)
         {
-            assert!(header.op().is_some() && payload.len() <= MOST);
+            let bytes = if mutator.one_in(3) { sound.to_vec() } else { mutator.mutated(sound) };
+            let opened = envelope.open(&mut 0, &bytes);
+            let Ok((packet, payload)) = Packet::parse(&bytes[..bytes.len().saturating_sub(4)])
+            else {
+                assert!(opened.is_err());
+                continue;
+            };
+            let headers = packet.encode(payload.len());
+            let again = [&headers, payload, headers.pad()].concat();
+            assert_eq!(Packet::parse(&again), Ok((packet, payload)));
+            let ends = Ends { mtu: Mtu::B1024, route: Some([0; 40]), ..Ends::default() };
+            is_taken = assembler.extend(&packet, payload)
+                || assembler.begin(&packet, payload, &ends).is_ok();
+            if let Some((header, payload)) = mutator.one_in(2).then(|| assembler.take()).flatten() {
+                assert!(header.op().is_some() && payload.len() <= MOST);
+            }
         }
-    }
-    assert!(parsed > 5000);
+        is_taken
+    });
 }

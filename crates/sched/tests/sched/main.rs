@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use cordage_agent::{Agent, Dismissal, Error, Event, Wake};
 use cordage_fabric::{Device, Options};
+use cordage_fuzz::fuzz;
 use cordage_sched::policy::{Fair, Fifo, MultiQueue, Shinjuku};
 use cordage_sched::*;
 use cordage_testkit::wait_until;
@@ -252,4 +253,53 @@ fn a_wrong_core_is_named() {
         let error = Scheduler::new(&options, Fifo::default).err().unwrap();
         assert!(error.to_string().contains(expected), "{error}");
     }
+}
+
+#[test]
+fn fuzz_no_decision_harms_the_host() {
+    let site = Site::new::<Fifo>(|_| {});
+    site.scheduler.serve(<[u8]>::to_vec);
+    let time = Some(Duration::from_micros(200));
+    let serve = Decision::Serve { tick: time, objective: time, request: vec![1] };
+    let decisions =
+        [Decision::Run { tick: time }, serve.clone(), serve, Decision::Preempt, Decision::Recall];
+    fuzz(30, |mutator| {
+        let (mut agent, task) = (site.connect().unwrap(), site.spawn(|| 1));
+        let mut decide = || -> Result<(), Error> {
+            let (mut core, mut ready) = (None, None);
+            while core.is_none() || ready.is_none() {
+                match agent.wait(None).and_then(|_| agent.poll())? {
+                    Some(Event::Published {
+                        stamp,
+                        state: State::Core { work, interrupts, .. },
+                        ..
+                    }) => {
+                        core = Some((stamp, work, interrupts));
+                    }
+                    Some(Event::Published { stamp, .. }) => ready = Some(stamp),
+                    _ => {}
+                }
+            }
+            let ((core, work, interrupts), ready) = core.zip(ready).unwrap();
+            for _ in 0..4 {
+                let sound = mutator.pick(&decisions);
+                let (queue, guards) = match sound {
+                    Decision::Run { .. } => (work, vec![ready]),
+                    Decision::Serve { .. } => (work, Vec::new()),
+                    _ => (interrupts, vec![core]),
+                };
+                let guards = if mutator.one_in(4) { mutator.value(&guards) } else { guards };
+                agent.create(queue, &guards, &mutator.value(sound))?;
+                agent.commit(queue, Wake::Yes)?;
+            }
+            // This costs the agent its place if nothing else has.
+            loop {
+                agent.create(work, &[], &Decision::Run { tick: None })?;
+                agent.commit(work, Wake::Yes)?;
+                agent.wait(None).and_then(|_| agent.poll())?;
+            }
+        };
+        assert!(matches!(decide(), Err(Error::Dismissed(_) | Error::Closed)));
+        assert_eq!(task.join().unwrap(), 1);
+    });
 }

@@ -88,13 +88,12 @@ impl<'a> Request<'a> {
 
 #[cfg(test)]
 mod tests {
-    use rand::rngs::SmallRng;
-    use rand::{Rng, SeedableRng};
+    use cordage_fuzz::fuzz;
 
     use super::*;
 
     #[test]
-    fn a_damaged_request_is_refused_or_has_a_sound_layout() {
+    fn fuzz_a_request_is_refused_or_has_a_sound_layout() {
         let mut operands = [(0, Mode::Read); MAX_OPERANDS];
         operands[..3].copy_from_slice(&[
             (70, Mode::Write),
@@ -110,16 +109,9 @@ mod tests {
             count: 3,
             operands,
         };
-        let (whole, mut random) =
-            (postcard::to_stdvec(&request).unwrap(), SmallRng::seed_from_u64(1));
-        let mut accepted = 0;
-        for _ in 0..20_000 {
-            let mut bytes = whole.clone();
-            for _ in 0..random.random_range(0..4) {
-                bytes[random.random_range(0..whole.len())] = random.random();
-            }
-            let Ok((_, layout)) = Request::parse(&bytes) else { continue };
-            accepted += 1;
+        fuzz(10_000, |mutator| {
+            let bytes = mutator.encoding(&request);
+            let Ok((_, layout)) = Request::parse(&bytes) else { return false };
             let mut places = layout.places.clone();
             places.sort_by_key(|(place, _)| (place.start, place.end));
             assert!(places.windows(2).all(|two| two[0].0.end <= two[1].0.start));
@@ -129,7 +121,15 @@ mod tests {
                     .all(|(place, _)| place.start % ALIGN == 0 && place.end <= layout.len())
             );
             assert!(layout.len() <= MAX_CALL_BYTES + MAX_OPERANDS * ALIGN);
-        }
-        assert!((5_000..19_000).contains(&accepted), "{accepted}");
+            true
+        });
+    }
+
+    #[test]
+    fn fuzz_a_verdict_is_refused_or_read() {
+        fuzz(2000, |mutator| {
+            let bytes = mutator.encoding(&Verdict::Err("no such kernel"));
+            postcard::from_bytes::<Verdict<'_>>(&bytes).is_ok()
+        });
     }
 }

@@ -1,9 +1,12 @@
 //! Scheduling by an agent in another process.
 
 use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use cordage_agent::HostOptions;
+use cordage_agent::{Agent, Event, HostOptions, Policy as _, Wake};
+use cordage_fuzz::fuzz;
+use cordage_tasks::agent::{Ranked, Resource, Scheduling};
 use cordage_tasks::{Policy, Runtime};
 use cordage_testkit::wait_until;
 
@@ -53,4 +56,51 @@ fn an_agent_chooses_the_order_and_its_death_loses_no_task() {
     });
     assert_eq!((ran.is_ok(), counts, host.status().attached), (true, [1; 600], false));
     assert_eq!(order(&runtime), "cba");
+}
+
+#[test]
+fn fuzz_no_decision_loses_or_repeats_a_task() {
+    let (site, mut options) = (Site::new(), HostOptions::default());
+    options.watchdog = Duration::from_secs(3600);
+    let runtime = with_workers(1).agent(options).build().unwrap();
+    let address = runtime.host().unwrap().listen(&site.device, ([127, 0, 0, 1], 0).into()).unwrap();
+    fuzz(20, |mutator| {
+        let mut agent = Agent::<Scheduling>::connect(&site.device, address, "").unwrap();
+        let (counts, mut ranked) = ([0; 4].map(AtomicU32::new), Ranked::by(|task| task.deadline));
+        let decide = move || -> cordage_agent::Result<()> {
+            let (mut task, mut vacancy) = (None, None);
+            let (queue, guards) = loop {
+                agent.wait(None)?;
+                let Some(event) = agent.poll()? else { continue };
+                // The agent's side of the protocol, too.
+                ranked.observe(mutator.value(&event));
+                match event {
+                    Event::Published { stamp, state: Resource::Ready(_), .. } => task = Some(stamp),
+                    Event::Published { stamp, queue, .. } => vacancy = Some((queue, stamp)),
+                    _ => {}
+                }
+                if let Some((task, (queue, vacancy))) = task.zip(vacancy) {
+                    break (queue, vec![task, vacancy]);
+                }
+            };
+            // The last has no guards, which costs the agent its place if nothing else has.
+            for guards in [mutator.value(&guards), mutator.value(&guards), guards, Vec::new()] {
+                agent.create(queue, &guards, &())?;
+                agent.commit(queue, Wake::Yes)?;
+            }
+            loop {
+                agent.wait(None).and_then(|_| agent.poll())?;
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(decide);
+            let ran = runtime.run(|system| {
+                counts.iter().try_for_each(|count| {
+                    system.task((), move |()| _ = count.fetch_add(1, SeqCst)).push().map(drop)
+                })
+            });
+            ran.unwrap();
+        });
+        assert_eq!(counts.map(AtomicU32::into_inner), [1; 4]);
+    });
 }

@@ -117,7 +117,7 @@ impl<J: Judge> Policy<Tiering> for Decider<J> {
     fn observe(&mut self, event: Event<Tiering>) {
         match (event, self.host) {
             (Event::Published { queue, state: State::Settings(settings), .. }, _) => {
-                self.host = Some((queue, settings));
+                self.host = settings.check().is_ok().then_some((queue, settings));
             }
             (Event::Published { stamp, state: State::Batch(pages), .. }, _) => {
                 let new =
@@ -173,6 +173,7 @@ impl<J: Judge> Policy<Tiering> for Decider<J> {
 
 #[cfg(test)]
 mod tests {
+    use cordage_fuzz::fuzz;
     use rand::rngs::SmallRng;
     use rand::{Rng, SeedableRng};
 
@@ -239,5 +240,49 @@ mod tests {
         assert_eq!(plan(995, false), vec![(true, Decision::Evict); 5]);
         let both = [vec![(true, Decision::Evict); 10], vec![(false, Decision::Fetch); 5]].concat();
         assert_eq!(plan(995, true), both);
+    }
+
+    #[test]
+    fn fuzz_no_event_makes_a_policy_overflow() {
+        fn observe(mut decider: Decider<impl Judge>, events: Vec<Event<Tiering>>) -> bool {
+            events.into_iter().for_each(|event| decider.observe(event));
+            let Some((_, settings)) = decider.host else { return false };
+            assert!(Instant::now().checked_add(settings.longest.max(settings.epoch)).is_some());
+            decider.end_epoch(&settings);
+            assert!(decider.paces.iter().all(|(_, period)| !period.is_zero()));
+            true
+        }
+        let published = |resource, state| Event::Published {
+            queue: QueueId(0),
+            stamp: Stamp { resource, version: 1 },
+            state,
+        };
+        let scans = || Event::Message {
+            queue: QueueId(0),
+            message: vec![(1, false), (1, false), (2, true)],
+        };
+        let events = vec![
+            published(0, State::Settings(Settings { budget: Some(PAGE), ..SETTINGS })),
+            published(1, State::Batch(Pages { hot: 3, cold: 9 })),
+            published(2, State::Batch(Pages { hot: 64, cold: 0 })),
+            scans(),
+            published(1, State::Batch(Pages { hot: 40, cold: 1 })),
+            scans(),
+        ];
+        fuzz(3000, |mutator| match mutator.one_in(2) {
+            true => observe(Decider::new(Clock), mutator.value(&events)),
+            false => observe(Decider::new(Sol::new(1)), mutator.value(&events)),
+        });
+    }
+
+    #[test]
+    fn settings_that_would_overflow_the_clock_are_ignored() {
+        let mut decider = Decider::new(Clock);
+        let (stamp, state) = (
+            Stamp { resource: 0, version: 1 },
+            State::Settings(Settings { epoch: Duration::MAX, ..SETTINGS }),
+        );
+        decider.observe(Event::Published { queue: QueueId(0), stamp, state });
+        assert!(decider.host.is_none());
     }
 }

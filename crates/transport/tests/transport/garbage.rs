@@ -1,12 +1,12 @@
 //! Frames that no correct peer sends.
 
+use cordage_fuzz::{Mutator, fuzz};
 use cordage_transport::frame::{Flags, Header};
 use cordage_transport::*;
-use rand::Rng;
 use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 use zerocopy::IntoBytes;
 
-use crate::for_seeds;
 use crate::host::Frame;
 use crate::memory::{HOLLOW, KEY, at, sge};
 use crate::model::length;
@@ -19,25 +19,21 @@ const BUFFERS_END: usize = 32_000;
 const LOCAL: u32 = 0x300;
 const REQUESTS: u64 = 12;
 
-fn damage(random: &mut SmallRng, frame: &mut Frame) {
-    let header = &mut frame.header;
-    let mut near = |value: u32| match random.random_range(0..4) {
-        0 => random.random(),
-        1 => value ^ 1 << random.random_range(0..32),
-        _ => value.wrapping_add_signed(random.random_range(-9..9)),
-    };
-    match near(0) % 11 {
-        0 => header.psn = near(header.psn),
-        1 => header.ack = near(header.ack),
-        2 => header.total = near(header.total),
+/// Besides any bytes, it changes fields to what would be right for another frame.
+fn damage(mutator: &mut Mutator, frame: &mut Frame) {
+    let (header, step) = (&mut frame.header, mutator.random_range(-9..9));
+    match mutator.random_range(0..12) {
+        0 => header.psn = header.psn.wrapping_add_signed(step),
+        1 => header.ack = header.ack.wrapping_add_signed(step),
+        2 => header.total = header.total.wrapping_add_signed(step),
         3 => header.key = LOCAL,
-        4 => header.addr = (i64::from(near(OPEN as u32) as i32) - i64::from(header.total)) as u64,
-        5 => header.kind = header.kind & 0xf0 | random.random_range(0..10),
-        6 => header.flags = Flags::from_bits_retain(random.random()),
-        7 => (header.kind, header.detail) = (header.kind & 0xf0 | 8, random.random_range(31..101)),
-        8 => frame.payload.resize(length(random, 9000) as usize, 0xee),
-        9 => header.as_mut_bytes()[random.random_range(0..size_of::<Header>())] = random.random(),
-        _ => random.fill(&mut header.as_mut_bytes()[16..]),
+        4 => header.addr = OPEN.wrapping_add_signed(i64::from(step) - i64::from(header.total)),
+        5 => header.kind = header.kind & 0xf0 | mutator.random_range(0..10),
+        6 => header.flags = Flags::from_bits_retain(mutator.random()),
+        7 => (header.kind, header.detail) = (header.kind & 0xf0 | 8, mutator.random_range(31..101)),
+        8 => frame.payload.resize(length(&mut SmallRng::from_rng(mutator), 9000) as usize, 0xee),
+        9 => mutator.fill(&mut header.as_mut_bytes()[16..]),
+        _ => mutator.overwrite(header.as_mut_bytes()),
     }
 }
 
@@ -57,8 +53,9 @@ fn load(random: &mut SmallRng, end: &End) {
 }
 
 #[test]
-fn garbage_touches_no_memory_without_a_key_and_loses_no_request() {
-    for_seeds(3000, |random| {
+fn fuzz_garbage_touches_no_memory_without_a_key_and_loses_no_request() {
+    fuzz(3000, |mutator| {
+        let random = &mut SmallRng::from_rng(mutator);
         let service =
             [Service::Rc, Service::Rc, Service::Uc, Service::Ud][random.random_range(0..4)];
         let mut setup = Setup { shared_receives: false, ..random_setup(random, service) };
@@ -84,8 +81,8 @@ fn garbage_touches_no_memory_without_a_key_and_loses_no_request() {
             if random.random_ratio(7, 8) {
                 to.accept(&frame);
             }
-            if random.random_ratio(1, 4) {
-                (0..random.random_range(1..4)).for_each(|_| damage(random, &mut frame));
+            if mutator.one_in(4) {
+                (0..mutator.random_range(1..4)).for_each(|_| damage(mutator, &mut frame));
                 to.accept(&frame);
             }
         }

@@ -115,6 +115,8 @@ impl Replies {
             bail!("it said {}", error.get("message").unwrap_or(error));
         }
         // Streams wrap each of theirs.
-        Ok(Some(reply.get_mut("result").map(Value::take).unwrap_or(reply)))
+        let reply = reply.get_mut("result").map(Value::take).unwrap_or(reply);
+        ensure!(reply.is_object(), "it is not etcd's JSON gateway");
+        Ok(Some(reply))
     }
 }

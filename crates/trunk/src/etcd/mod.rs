@@ -221,7 +221,7 @@ impl Registration {
         self.renew()?;
         let (mut entries, revision) = self.list("hosts")?;
         let mut request = self.range("hosts");
-        request["start_revision"] = (revision + 1).to_string().into();
+        request["start_revision"] = revision.saturating_add(1).to_string().into();
         let mut replies = self.gateway.open("watch", &json!({ "create_request": request }))?;
         if self.trouble.take().is_some() {
             (self.log)(&format!("etcd answers at {}", self.gateway.server()));
@@ -253,3 +253,6 @@ impl Registration {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

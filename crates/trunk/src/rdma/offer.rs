@@ -63,16 +63,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_offer_comes_whole_or_is_refused() {
+    fn fuzz_an_offer_comes_whole_or_is_refused() {
         let offer = Offer { number: 0x12_3456, psn: 7, lid: 9, mtu: 3, gid: [5; 16] };
         let bytes = offer.encode();
         assert_eq!(Offer::parse(&bytes).unwrap(), Some(offer));
         assert!((0..LEN).all(|len| Offer::parse(&bytes[..len]).unwrap().is_none()));
-        for (at, value) in (0..LEN).flat_map(|at| (0..=255).map(move |value| (at, value))) {
-            let mut changed = bytes.clone();
-            changed[at] = value;
-            assert!(Offer::parse(&changed).ok().is_none_or(|it| it.unwrap().encode() == changed));
-        }
+        cordage_fuzz::fuzz(5000, |mutator| {
+            let changed = mutator.mutated(&bytes);
+            let Ok(Some(offer)) = Offer::parse(&changed) else { return false };
+            assert_eq!(offer.encode(), changed);
+            true
+        });
         assert!(Offer::parse(b"cordage-trunk").unwrap_err().to_string().contains("[cluster.rdma]"));
     }
 }

@@ -231,4 +231,20 @@ mod tests {
             assert!(ends.iter().all(|(_, _, read)| *read == text), "seed {seed}");
         }
     }
+
+    #[test]
+    fn fuzz_no_credits_overflow_a_queue() {
+        cordage_fuzz::fuzz(500, |mutator| {
+            let mut end = Window::new(Model::default(), true).unwrap();
+            (0..8).all(|_| {
+                end.write(&[1; 3 * BUFFER]).unwrap();
+                let sound = (100u16, 3u32);
+                let (len, credits) = if mutator.one_in(4) { mutator.value(&sound) } else { sound };
+                let (buffer, len) = (end.queues.receives.pop_front().unwrap(), usize::from(len));
+                end.queues.received.insert(buffer, vec![0; len.min(BUFFER)]);
+                end.queues.done.push_back(Done::Received { buffer, len, credits });
+                end.advance().is_ok() && end.read(&mut [0; BUFFER]).0 == len
+            })
+        });
+    }
 }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 
+use cordage_fuzz::fuzz;
 use cordage_policy::config::cluster::Host;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -105,11 +106,15 @@ fn records_survive_being_cut_anywhere() {
 }
 
 #[test]
-fn a_damaged_stream_gives_an_error_or_other_records() {
-    let refused = (0..1000).filter(|seed| {
-        let mut random = SmallRng::seed_from_u64(*seed);
-        let damage = |bytes: &mut VecDeque<u8>| bytes[random.random_range(0..48)] = random.random();
-        carry(*seed, damage).1.is_err_and(|error| error.kind() == ErrorKind::InvalidData)
+fn fuzz_a_stream_gives_an_error_or_records_that_fit() {
+    fuzz(500, |mutator| {
+        let seed = mutator.random();
+        let (_, received) =
+            carry(seed, |bytes| *bytes = mutator.mutated(bytes.make_contiguous()).into());
+        match &received {
+            Ok(bodies) => assert!(bodies.iter().all(|body| body.len() < MAX_RECORD)),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidData),
+        }
+        received.is_ok()
     });
-    assert!(refused.count() > 300);
 }
