@@ -393,7 +393,7 @@ impl Image {
     }
 
     fn save(&mut self) -> io::Result<()> {
-        self.catalog.serial += 1;
+        self.catalog.serial = self.catalog.serial.wrapping_add(1);
         self.guarded(|image| image.catalog.write(&*image.medium))
     }
 

@@ -152,7 +152,9 @@ fn fuzz_frames_stay_within_the_volume_and_the_mtu() {
         let (mut target, mut disk, mut is_answered) = (target(), [0; SIZE], false);
         for _ in 0..20 {
             let frame = mutator.pick(&frames);
-            let frame = mutator.mutated(frame);
+            let mut frame = mutator.mutated(frame);
+            // The interface passes nothing longer.
+            frame.truncate(1514);
             let answer = exchange(&mut target, &mut disk, &frame);
             is_answered = answer.is_some();
             let Some(answer) = answer else { continue };

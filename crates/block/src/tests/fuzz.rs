@@ -14,6 +14,7 @@ use crate::protocol::{Message, Reply, Request};
 use crate::record::{Epoch, Record, Shape, Term};
 use crate::store::{Group, Store};
 
+const CATALOGS: [usize; 2] = [4 << 10, 132 << 10];
 const SPAN: Span = Span { unit: 1, start: 3, len: 2 };
 
 /// A damaged message that its link would let through.
@@ -65,6 +66,13 @@ fn used_disk() -> Disk {
     disk
 }
 
+/// Writes a checksum, a length and the body.
+fn seal(into: &mut [u8], body: &[u8]) {
+    let checked = [&(body.len() as u32).to_le_bytes()[..], body].concat();
+    into[..8].copy_from_slice(&xxh3_64(&checked).to_le_bytes());
+    into[8..][..checked.len()].copy_from_slice(&checked);
+}
+
 fn copy(disk: &Disk) -> Disk {
     Disk::of(disk.0.borrow().bytes.clone())
 }
@@ -94,23 +102,15 @@ fn fuzz_a_damaged_file_is_refused_or_can_be_used() {
         let (disk, is_forged) = (copy(&used), !mutator.one_in(4));
         let mut platter = disk.0.borrow_mut();
         // The header, the catalogs and the stamp, as docs/block-format.md places them, or else an entry.
-        let sealed = mutator.pick::<&[usize]>(&[
-            &[20],
-            &[4 << 10, 132 << 10],
-            &[4 << 10, 132 << 10],
-            &[260 << 10],
-            &[],
-        ]);
+        let sealed = mutator.pick::<&[usize]>(&[&[20], &CATALOGS, &CATALOGS, &[260 << 10], &[]]);
         if let Some(&at) = sealed.first() {
             let len = u32::from_le_bytes(*platter.bytes[at + 8..].first_chunk().unwrap());
             let mut body = mutator.mutated(&platter.bytes[at + 12..][..len as usize]);
             body.truncate(400);
-            let body = [&(body.len() as u32).to_le_bytes()[..], &body].concat();
-            let whole =
-                [&(xxh3_64(&body) + u64::from(!is_forged)).to_le_bytes()[..], &body].concat();
-            sealed
-                .iter()
-                .for_each(|&at| platter.bytes[at..][..whole.len()].copy_from_slice(&whole));
+            for &at in *sealed {
+                seal(&mut platter.bytes[at..], &body);
+                platter.bytes[at] ^= u8::from(!is_forged);
+            }
         } else {
             let block = SPAN.blocks().start as usize;
             let (entry, check) = platter.bytes[(292 << 10) + 64 * block..][..64].split_at_mut(56);
@@ -165,4 +165,13 @@ fn fuzz_no_reply_brings_a_server_down() {
         }
         cluster.export(server).is_some()
     });
+}
+
+#[test]
+fn a_catalog_with_the_last_serial_number_can_be_changed() {
+    let disk = Disk::new(Kind::Store, "a", 2 << 20);
+    let catalog = postcard::to_stdvec(&(u64::MAX, 0u8)).unwrap();
+    CATALOGS.into_iter().for_each(|at| seal(&mut disk.0.borrow_mut().bytes[at..], &catalog));
+    converse(&mut Store::new(disk.open(Kind::Store, "a").unwrap()), "owner", session(1));
+    assert_eq!(disk.open(Kind::Store, "a").unwrap().replicas().len(), 1);
 }
