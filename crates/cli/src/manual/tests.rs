@@ -20,7 +20,11 @@ fn quotations(page: &str) -> (Vec<String>, Vec<String>) {
         let (language, body) = part.split_once('\n').unwrap_or_default();
         let lines = body.lines();
         match (index % 2, language) {
-            (0, _) => spans.extend(part.split('`').skip(1).step_by(2).map(String::from)),
+            (0, _) => {
+                spans.extend(part.split('`').skip(1).step_by(2).map(String::from));
+                let indented = lines.filter_map(|line| line.strip_prefix("    "));
+                examples.extend(indented.map(|line| line.trim_start_matches("$ ").into()));
+            }
             (_, "sh") => examples.extend(lines.map(String::from)),
             (_, "console") => examples
                 .extend(lines.filter_map(|it| {
