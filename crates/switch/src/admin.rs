@@ -94,7 +94,7 @@ impl Admin {
     }
 
     /// Adds a port. Its device is made or opened by this process, with this process's privileges.
-    pub fn add(self, mut options: PortOptions) -> Result<()> {
+    pub fn add_port(self, mut options: PortOptions) -> Result<()> {
         options.check()?;
         let device = match &options.attach {
             Attach::Tap { interface, netns } => {
@@ -118,7 +118,7 @@ impl Admin {
     }
 
     /// Removes a port, and returns once its device or socket has gone.
-    pub fn remove(self, port: &str) -> Result<()> {
+    pub fn remove_port(self, port: &str) -> Result<()> {
         self.ask(&Order::Remove(port.into()), None).map(drop)
     }
 

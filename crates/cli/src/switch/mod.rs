@@ -167,8 +167,8 @@ pub fn switch(options: Options) -> Result<()> {
             });
             return cordage_switch::run(SwitchOptions { name, fabric, ageing, share, policy });
         }
-        Action::Add(add) => return admin()?.add(add.options(&name)?),
-        Action::Remove { port } => return admin()?.remove(&port),
+        Action::Add(add) => return admin()?.add_port(add.options(&name)?),
+        Action::Remove { port } => return admin()?.remove_port(&port),
         Action::Reload => return admin()?.reload(),
         Action::Capture(options) => return capture::capture(admin()?, options),
         Action::List(Format { json }) => text::ports(&admin()?.ports()?, json)?,

@@ -2,7 +2,7 @@
 
 use cordage_testkit::{Cluster, Fabric, Process, Signal, Switch, example, wait_until};
 
-use crate::{ping, reaches, transfer};
+use crate::{exchange, ping, reaches};
 
 pub fn firewall(host: &Fabric, words: &str) -> Process {
     let command = host.plain(host.stage(example("firewall"))).privileged().words(words);
@@ -28,7 +28,7 @@ fn a_chain_filters_and_fails_closed_until_its_service_returns() {
     wait_until("a ping was filtered", || {
         !ping(&outer, 1, "") && switch.count("c1", "filtered") > 0
     });
-    transfer(&outer, (&inner, 1), "-n 16M --bidir");
+    exchange((&outer, 2), (&inner, 1), "-n 16M");
 
     second.kill();
     switch.wait_for("c1", "closed");

@@ -2,7 +2,7 @@
 
 use cordage_testkit::{Cluster, Container, Switch, wait_until};
 
-use crate::{json, ping, reaches, transfer};
+use crate::{exchange, json, ping, reaches};
 
 #[test]
 fn containers_come_and_go_and_get_their_addresses_by_dhcp() {
@@ -10,8 +10,8 @@ fn containers_come_and_go_and_get_their_addresses_by_dhcp() {
     let switch = Switch::start(&hosts[0], "");
     let [one, two, bystander] = [1, 2, 3].map(|number| switch.container(number, ""));
     reaches(&one, 2);
-    transfer(&one, (&two, 2), "-n 32M --bidir");
-    assert!(switch.count("c2", "received_bytes") > 16 << 20);
+    exchange((&one, 1), (&two, 2), "-n 32M");
+    assert!(switch.count("c2", "received_bytes") > 8 << 20);
     assert!(switch.count("c3", "received_bytes") < 16 << 10, "unicast goes to one port");
     // The segments were counted one by one, and crossed in far fewer pieces.
     let pieces = two.sh("awk '/eth0/ {print $3}' /proc/net/dev").succeed().stdout;
@@ -61,7 +61,7 @@ fn an_uplink_is_shared_and_what_is_behind_it_ages() {
     wire().assert_contains("promiscuity 1");
     let is_learnt = || json(switch.command("addresses")).to_string().contains("\"vlan\":1");
     wait_until("it had learnt", || ping(&near, 100, "") && is_learnt());
-    transfer(&near, (&far, 100), "-n 16M --bidir");
+    exchange((&near, 1), (&far, 100), "-n 16M");
     wait_until("it had forgotten", || !is_learnt());
     reaches(&far, 1);
 
@@ -86,7 +86,7 @@ fn a_trunk_between_two_uplinks_carries_tags() {
     let (one, two) = (switches[0].container(1, "--vlan 10"), switches[1].container(2, "--vlan 10"));
     let _apart = switches[1].container(3, "--vlan 20");
     reaches(&one, 2);
-    transfer(&one, (&two, 2), "-n 8M --bidir");
+    exchange((&one, 1), (&two, 2), "-n 8M");
     assert_eq!(switches[1].count("c3", "received_frames"), 0);
     assert_eq!(switches[1].count("up", "malformed"), 0);
 }

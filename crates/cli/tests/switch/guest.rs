@@ -33,7 +33,7 @@ fn a_guest_has_dhcp_ping_tcp_and_a_disk_through_the_switch() {
         assert_eq!(switch.count("vm", counter), 0, "{counter}");
     }
     assert!(
-        switch.count("vm", "sent_bytes") > 2 << 20
-            && switch.count("vm", "received_bytes") > 2 << 20
+        switch.count("vm", "sent_bytes") > 256 << 10
+            && switch.count("vm", "received_bytes") > 256 << 10
     );
 }

@@ -3,7 +3,7 @@
 use cordage_testkit::{Cluster, Switch, wait_until};
 
 use crate::chains::firewall;
-use crate::{ping, reaches, transfer};
+use crate::{exchange, ping, reaches};
 
 fn join(switch: &Switch<'_>, own: usize, count: usize) {
     for other in (1..=count).filter(|other| *other != own) {
@@ -39,7 +39,7 @@ fn three_hosts_make_one_segment_without_a_loop() {
     };
     containers[2].sh("busybox ping -c 1 -W 1 10.0.0.255 || :").succeed();
     wait_until("the broadcast had arrived", || heard(0) > 0 && heard(1) > 0);
-    transfer(&containers[0], (&containers[1], 2), "-n 8M --bidir");
+    exchange((&containers[0], 1), (&containers[1], 2), "-n 8M");
     assert_eq!([heard(0), heard(1)], [1, 1]);
     assert!(!ping(&containers[0], 4, ""), "tenants stay apart between hosts");
 

@@ -80,3 +80,17 @@ fn a_machine_that_stalls_and_a_container_that_floods_it_harm_nobody() {
     switch.command("remove stalled").succeed();
     assert!(!folder.join("stalled.sock").exists());
 }
+
+#[test]
+fn a_guest_without_offloads_is_given_segments() {
+    let Some(hosts) = Cluster::network(1) else { return };
+    let (folder, switch) = (hosts[0].scratch(), Switch::start(&hosts[0], ""));
+    let [mut from, mut to] = ["from", "to"].map(|name| plug(&switch, folder, name, ""));
+    let mut packet = [7; 2 + 40 + 3000];
+    packet[..12].copy_from_slice(&[8, 0, 0x45, 0, 0x0b, 0xe0, 0, 0, 0x40, 0, 64, 6]);
+    packet[2 + 32] = 0x50;
+    // TCP over IPv4, in segments of 1,280 bytes.
+    from.send([1, 1, 54, 0, 0, 5, 34, 0, 16, 0, 0, 0], &frame(1, &packet));
+    assert_eq!([(); 3].map(|()| to.receive().len() - 54), [1280, 1280, 440]);
+    assert_eq!(switch.count("from", "sent_frames"), 3);
+}

@@ -32,6 +32,13 @@ fn transfer(from: &Container, (to, number): (&Container, u8), options: &str) {
     server.succeed();
 }
 
+/// The same each way.
+#[track_caller]
+fn exchange(one: (&Container, u8), other: (&Container, u8), options: &str) {
+    transfer(one.0, other, options);
+    transfer(other.0, one, options);
+}
+
 #[track_caller]
 fn refused(command: Command, why: &str) {
     let output = command.output();

@@ -23,8 +23,12 @@ pub(super) struct Bucket {
 }
 
 impl Bucket {
-    /// A burst that has been spent stays so. The loop's sleeps end up to 1 ms late, which is allowed for.
+    /// The loop's sleeps end up to 1 ms late, which is allowed for.
     pub fn set(&mut self, per_second: u64, burst: u64) {
+        // A debt at a slow rate could else hold up a fast one for minutes.
+        if per_second > self.per_second {
+            self.paid_until = 0;
+        }
         self.per_second = per_second;
         self.burst = self.cost(burst) + MILLISECOND;
     }

@@ -106,3 +106,14 @@ fn no_history_lets_a_port_pose_leave_its_vlans_or_pass_its_bound() {
         }
     });
 }
+
+#[test]
+fn multicast_floods_its_vlan_unless_it_is_for_one_link() {
+    let (mut bridge, mut targets) = (bridge(), Vec::new());
+    let [group, spanning_tree] = [[1, 0, 0x5e, 0, 0, 9], [1, 0x80, 0xc2, 0, 0, 0]]
+        .map(|to| [&to[..], &mac(0).0, &[9; 9]].concat());
+    assert_eq!(bridge.admit(0, &super::frame(0, &spanning_tree)), Err(Reason::Denied));
+    assert_eq!(bridge.admit(0, &super::frame(0, &group)), Ok(true));
+    bridge.route(&super::frame(0, &group), &mut targets).unwrap();
+    assert_eq!(targets, [1, 2, 3, 4, 5, 6]);
+}
