@@ -4,6 +4,8 @@
 # make modes [MODES=gate]         the compatibility tests under a daemon, in each mode
 # make quick                      formatting, clippy and the unit tests
 # make soak [TIME=1h] [SEED=N]    verified workloads on three hosts, under faults; it needs root
+# make fuzz [TIME=10min] [SEED=N] the fuzz tests, for longer and guided by coverage
+# make memcheck                   the unsafe code under valgrind
 # make deb                        the Debian package, in target/debian
 # make check-arm                  cargo check for aarch64; `make test-arm` runs a few tests in emulation
 # make bench SUITE=NAME [JSON=1]  a benchmark suite; also ROW=NAME, ROUNDS=N and CHARTS=DIR
@@ -21,6 +23,10 @@ DOCS_FABRIC := $(abspath $(TARGET))/docs-fabric
 COMPATIBILITY_TESTS := verbs:: ibverbs_utils:: perftest:: cm:: virtual_hosts:: ecosystem:: $(addprefix --skip ,\
 	::embedded:: in_a_container has_a_test soft_roce real_devices conda::)
 
+# Rust tests that fault on purpose, need a link to be fast, are too long there, or run other programs.
+NOT_UNDER_VALGRIND := a_fault_in_any changes_rings a_short_exchange past_the_limit fuzz_ graphs:: \
+	agent:: examples:: remote:: graphviz
+
 BUILD_PACKAGES := ca-certificates gcc libc6-dev clang libelf-dev zlib1g-dev pkg-config
 DEMO_PACKAGES := perftest
 BENCH_PACKAGES := librocksdb-dev redis-server librdmacm-dev tmux curl perftest ucx-utils openmpi-bin netpipe-openmpi hpcc iperf3 nftables iproute2
@@ -31,6 +37,7 @@ SOCKET_PACKAGES := memcached postgresql curl openssh-server openssh-client libns
 # Its name has Python's version, so the shell finds it once Python has been installed.
 PYTHON_TESTS := $$(/usr/bin/python3 -c 'import sys; print("libpython3.%d-testsuite" % sys.version_info[1])')
 SOAK_PACKAGES := openmpi-bin libopenmpi-dev redis-server redis-tools nftables iproute2
+MEMCHECK_PACKAGES := valgrind libibverbs-dev librdmacm-dev iproute2
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2
 DEB_PACKAGES := dpkg-dev binutils
 ARM_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross
@@ -38,13 +45,13 @@ LINT_PACKAGES := shellcheck python3-venv
 # Under systemd, Debian's prometheus starts a service. The tests run their own, so it can be disabled.
 TEST_PACKAGES := $(BENCH_PACKAGES) $(GUEST_PACKAGES) libibverbs-dev librdmacm-dev ibverbs-providers \
 	ibverbs-utils rdmacm-utils rdma-core python3-pyverbs libfabric-bin qperf fio binutils tshark prometheus
-TEST_PACKAGES += $(SOCKET_PACKAGES) $(SOAK_PACKAGES)
+TEST_PACKAGES += $(SOCKET_PACKAGES) $(SOAK_PACKAGES) $(MEMCHECK_PACKAGES)
 TEST_PACKAGES += qemu-utils libnbd-bin nbd-client e2fsprogs graphviz
 TEST_PACKAGES += etcd-server vde-switch vde-wirefilter
 TEST_PACKAGES += $(DEB_PACKAGES) git man-db netbase procps python3 systemd
 
 .PHONY: deb check-arm test-arm arm-tools
-.PHONY: build demo test modes quick soak bench lint lint-rust loom
+.PHONY: build demo test modes quick soak fuzz memcheck bench lint lint-rust loom
 .NOTPARALLEL:
 
 build:
@@ -129,3 +136,15 @@ soak: build
 	@CORDAGE_TEST_EXE=$(abspath $(TARGET))/release/cordage \
 		$(CARGO) run --locked --quiet -p cordage-soak --example soak -- \
 		$(if $(TIME),--time '$(TIME)') $(if $(SEED),--seed $(SEED)) $(if $(VERBOSE),--verbose)
+
+fuzz:
+	@scripts/install-packages $(BUILD_PACKAGES)
+	@scripts/fuzz '$(TIME)' $(SEED)
+
+memcheck:
+	@scripts/install-packages $(BUILD_PACKAGES) $(MEMCHECK_PACKAGES)
+	CORDAGE_MEMCHECK=all $(CARGO) test --locked --workspace --features gate --test memcheck
+	$(CARGO) test --locked $(addprefix -p cordage-,ring link stream fabric tasks) \
+		--lib $(addprefix --test ,ring damage fabric tasks) \
+		--config 'target."cfg(all())".runner = "valgrind --quiet --fair-sched=yes --error-exitcode=1"' \
+		-- $(addprefix --skip ,$(NOT_UNDER_VALGRIND))

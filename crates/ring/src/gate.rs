@@ -120,12 +120,13 @@ impl Outcome {
 fn run(program: i32) -> Result<u32, i32> {
     const BPF_PROG_TEST_RUN: libc::c_long = 10;
     // The start of `union bpf_attr`: the descriptor and the result. The kernel takes the rest as zero.
-    let mut attributes = [program as u32, 0];
+    // valgrind reads the whole request whatever its size, so that is there too.
+    let mut attributes = [program as u32, 0, 0, 0, 0, 0, 0, 0, 0, 0];
     // SAFETY: the kernel reads and writes `attributes` only, and `errno` is this thread's own.
     unsafe {
         let errno = libc::__errno_location();
         let before = *errno;
-        let size = size_of_val(&attributes);
+        let size = size_of_val(&attributes[..2]);
         if libc::syscall(libc::SYS_bpf, BPF_PROG_TEST_RUN, &raw mut attributes, size) == 0 {
             Ok(attributes[1])
         } else {

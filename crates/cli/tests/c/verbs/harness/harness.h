@@ -121,7 +121,8 @@ void barrier(void);
 
 struct remote {
     uint64_t address;
-    uint32_t key;
+    /* Wider than a key, so that no padding is sent to the peer. */
+    uint64_t key;
 };
 
 /* Registered memory, and where the peer has its counterpart. */
