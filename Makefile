@@ -31,7 +31,7 @@ BUILD_PACKAGES := ca-certificates gcc libc6-dev clang libelf-dev zlib1g-dev pkg-
 DEMO_PACKAGES := perftest
 BENCH_PACKAGES := librocksdb-dev redis-server librdmacm-dev tmux curl perftest ucx-utils openmpi-bin netpipe-openmpi hpcc iperf3 nftables iproute2
 BENCH_PACKAGES += fio nbdkit g++ libtbb-dev
-BENCH_PACKAGES += sockperf redis-tools nginx-light wrk
+BENCH_PACKAGES += sockperf redis-tools nginx-light wrk vde-switch
 SOCKET_PACKAGES := memcached postgresql curl openssh-server openssh-client libnss-wrapper nodejs \
 	golang-go
 # Its name has Python's version, so the shell finds it once Python has been installed.
