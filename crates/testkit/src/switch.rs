@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{Command, Fabric, Process, wait_until};
 
-const LIFETIME: Duration = Duration::from_secs(600);
+const LIFETIME: Duration = Duration::from_secs(3600);
 
 /// A network namespace without IPv6, which would send frames unasked. It ends when it is dropped.
 pub struct Container {
@@ -19,7 +19,7 @@ impl Container {
     #[track_caller]
     pub fn new(host: &Fabric) -> Self {
         let script =
-            "echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6; echo ready; exec sleep 600";
+            "echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6; echo ready; exec sleep 3600";
         let unshare = host.plain("unshare").privileged().timeout(LIFETIME);
         let mut keeper = unshare.args(["--net", "sh", "-c", script]).spawn();
         keeper.wait_for_output("ready");
