@@ -5,10 +5,12 @@
 
 mod attention;
 mod bell;
+mod bias;
 pub mod fork;
 #[cfg(not(loom))]
 pub mod gate;
 mod life;
+#[cfg(not(loom))]
 mod lock;
 pub mod process;
 mod ring;
@@ -18,8 +20,12 @@ mod view;
 
 pub use attention::{Attention, Lease, Renewal, Ringer};
 pub use bell::Bell;
+#[cfg(loom)]
+pub use bias::Bias;
+pub use bias::allow_bias;
 pub use life::{Lifeline, Pulse, Watch};
-pub use lock::{Guard, Lock};
+#[cfg(not(loom))]
+pub use lock::{BiasedLock, Guard, Lock};
 pub use ring::{Consumer, Control, Corrupt, Producer, Ring, prefetch};
 pub use segment::{Segment, Shared};
 pub use shared_lock::{Held, SharedLock};

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use rustix::io::Errno;
 use rustix::thread::futex::{self, Flags, Timespec};
 
+use crate::bias::{Bias, this_thread};
+
 const SPINS: u32 = 100;
 /// How long a waiter sleeps before it first looks again, and in nanoseconds at most.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
@@ -25,12 +27,15 @@ pub struct Lock<T> {
     value: UnsafeCell<T>,
 }
 
-// SAFETY: `held` gives the value to one thread at a time, and orders their uses of it.
+// SAFETY: `held`, with a `BiasedLock`'s bias, gives the value to one thread at a time, and orders their
+// uses of it.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 /// The use of a [`Lock`]'s value.
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
+    /// The word that says that it is held.
+    word: &'a AtomicU32,
     /// Shares and sends as `&mut T` does.
     value: std::marker::PhantomData<&'a mut T>,
 }
@@ -48,17 +53,71 @@ impl<T> Lock<T> {
     /// Waits for the lock.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        if !take(&self.held) {
-            wait(&self.held, &self.wanted);
-        }
-        Guard { lock: self, value: std::marker::PhantomData }
+        acquire(&self.held, &self.wanted);
+        self.guard(&self.held)
     }
 
     /// Takes the lock if it is free.
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        take(&self.held).then(|| Guard { lock: self, value: std::marker::PhantomData })
+        take(&self.held).then(|| self.guard(&self.held))
     }
+
+    #[inline(always)]
+    fn guard<'a>(&'a self, word: &'a AtomicU32) -> Guard<'a, T> {
+        Guard { lock: self, word, value: std::marker::PhantomData }
+    }
+}
+
+/// A larger [`Lock`], which a thread that has long had it to itself also takes by a plain store.
+#[derive(Default)]
+pub struct BiasedLock<T> {
+    bias: Bias,
+    lock: Lock<T>,
+}
+
+impl<T> BiasedLock<T> {
+    /// A lock around `value`.
+    pub fn new(value: T) -> Self {
+        Self { bias: Bias::default(), lock: Lock::new(value) }
+    }
+
+    /// Waits for the lock.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        let (Self { bias, lock }, thread) = (self, this_thread());
+        if bias.enter(thread) {
+            return lock.guard(&bias.inside);
+        }
+        acquire_unfavoured(&lock.held, &lock.wanted, bias, thread);
+        lock.guard(&lock.held)
+    }
+
+    /// Takes the lock if it is free.
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let (Self { bias, lock }, thread) = (self, this_thread());
+        if bias.enter(thread) {
+            return Some(lock.guard(&bias.inside));
+        }
+        lock.try_lock().filter(|_| !bias.shut()).inspect(|_| bias.note_turn(thread))
+    }
+}
+
+#[inline(always)]
+fn acquire(held: &AtomicU32, wanted: &AtomicBool) {
+    while !take(held) {
+        wait(held, wanted);
+    }
+}
+
+#[inline(never)]
+fn acquire_unfavoured(held: &AtomicU32, wanted: &AtomicBool, bias: &Bias, thread: u64) {
+    acquire(held, wanted);
+    while bias.shut() {
+        wait(&bias.inside, wanted);
+    }
+    bias.note_turn(thread);
 }
 
 #[inline(always)]
@@ -66,39 +125,41 @@ fn take(held: &AtomicU32) -> bool {
     held.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed).is_ok()
 }
 
+/// Waits until `word` may be zero.
 #[cold]
-fn wait(held: &AtomicU32, wanted: &AtomicBool) {
-    loop {
-        for _ in 0..SPINS {
-            if held.load(Ordering::Relaxed) == 0 && take(held) {
-                return;
-            }
-            std::hint::spin_loop();
+fn wait(word: &AtomicU32, wanted: &AtomicBool) {
+    for _ in 0..SPINS {
+        if word.load(Ordering::Relaxed) == 0 {
+            return;
         }
-        wanted.store(true, Ordering::SeqCst);
-        // Only a release in that very moment is missed. A holder that has lost its core may stay away
-        // for long, and waiters that kept looking would keep it away.
-        let mut nap = NAP;
-        while futex::wait(held, Flags::PRIVATE, 1, Some(&nap)) == Err(Errno::TIMEDOUT)
-            && wanted.load(Ordering::Relaxed)
-        {
-            nap.tv_nsec = LONGEST_NAP.min(8 * nap.tv_nsec);
-        }
+        std::hint::spin_loop();
+    }
+    wanted.store(true, Ordering::SeqCst);
+    // Only a release in that very moment is missed. A holder that has lost its core may stay away
+    // for long, and waiters that kept looking would keep it away.
+    let mut nap = NAP;
+    while futex::wait(word, Flags::PRIVATE, 1, Some(&nap)) == Err(Errno::TIMEDOUT)
+        && wanted.load(Ordering::Relaxed)
+    {
+        nap.tv_nsec = LONGEST_NAP.min(8 * nap.tv_nsec);
     }
 }
 
 #[cold]
-fn wake(held: &AtomicU32, wanted: &AtomicBool) {
+fn wake(word: &AtomicU32, held: &AtomicU32, wanted: &AtomicBool) {
     wanted.store(false, Ordering::Relaxed);
     let _ = futex::wake(held, Flags::PRIVATE, i32::MAX as u32);
+    if !std::ptr::eq(word, held) {
+        let _ = futex::wake(word, Flags::PRIVATE, 1);
+    }
 }
 
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.lock.held.store(0, Ordering::Release);
+        self.word.store(0, Ordering::Release);
         if self.lock.wanted.load(Ordering::Relaxed) {
-            wake(&self.lock.held, &self.lock.wanted);
+            wake(self.word, &self.lock.held, &self.lock.wanted);
         }
     }
 }
@@ -127,6 +188,12 @@ impl<T> fmt::Debug for Lock<T> {
     }
 }
 
+impl<T> fmt::Debug for BiasedLock<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.lock.fmt(f)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]
@@ -135,5 +202,30 @@ mod tests {
         let add = || (0..100_000).for_each(|_| *lock.lock() += 1);
         std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(add)));
         assert_eq!(*lock.lock(), 400_000);
+    }
+
+    #[test]
+    fn nor_when_one_thread_keeps_earning_the_favour() {
+        assert!(crate::bias::register(), "the kernel refuses membarrier");
+        let (lock, thread) = (super::BiasedLock::new(0u64), super::this_thread());
+        let (ask, asked) = std::sync::mpsc::channel();
+        let mut turns = 0;
+        std::thread::scope(|scope| {
+            let lock = &lock;
+            scope.spawn(move || asked.iter().for_each(|()| *lock.lock() += 1));
+            for _ in 0..50 {
+                while !lock.bias.enter(thread) {
+                    *lock.lock() += 1;
+                    turns += 1;
+                }
+                assert!(lock.try_lock().is_none());
+                lock.bias.inside.store(0, super::Ordering::Release);
+                ask.send(()).unwrap();
+                (0..5000).for_each(|_| *lock.lock() += 1);
+                turns += 5001;
+            }
+            drop(ask);
+        });
+        assert_eq!(*lock.lock(), turns);
     }
 }

@@ -17,3 +17,8 @@ pub fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
+
+/// How many threads it has, if `/proc` says.
+pub fn threads() -> Option<u32> {
+    u32::try_from(rustix::fs::stat(c"/proc/self/task").ok()?.st_nlink).ok()?.checked_sub(2)
+}

@@ -3,8 +3,9 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
-use cordage_ring::{Attention, Consumer, Control, Lease, Producer, Renewal, Ring, Ringer};
+use cordage_ring::{Attention, Bias, Consumer, Control, Lease, Producer, Renewal, Ring, Ringer};
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
@@ -107,5 +108,31 @@ fn an_ended_lease_leaves_doorbells_on() {
         shared.1.nap();
         progress.join().unwrap();
         assert!(!shared.1.is_attended());
+    });
+}
+
+#[test]
+fn a_favoured_thread_and_another_are_never_inside_together() {
+    loom::model(|| {
+        let shared =
+            Arc::new((Bias::default(), Payloads([UnsafeCell::new(0), UnsafeCell::new(0)])));
+        // SAFETY: loom checks the access.
+        let touch = |payloads: &Payloads| payloads.0[0].with_mut(|count| unsafe { *count += 1 });
+        (0..3).for_each(|_| shared.0.note_turn(1));
+        assert!(!shared.0.enter(2) && shared.0.enter(1) && !shared.0.enter(1));
+        shared.0.inside.store(0, Release);
+        let theirs = shared.clone();
+        let favoured = thread::spawn(move || {
+            if theirs.0.enter(1) {
+                touch(&theirs.1);
+                theirs.0.inside.store(0, Release);
+            }
+        });
+        if !shared.0.shut() {
+            touch(&shared.1);
+        }
+        favoured.join().unwrap();
+        (0..9).for_each(|_| shared.0.note_turn(2));
+        assert!(!shared.0.enter(1) && !shared.0.enter(2));
     });
 }
