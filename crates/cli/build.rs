@@ -65,7 +65,11 @@ fn main() {
             .args(["-Wl,-Bsymbolic-functions", "-Wl,-z,nodelete"]));
     }
 
-    for (name, file) in [("VERBS", "verbs.so"), ("SOCKETS", "sockets.so")] {
+    let hooks = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("src/run/remap.c");
+    watch(&hooks);
+    run(library("remap.so", "libcordage-remap.so").args(["-O2", "-fPIC"]).arg(hooks).arg("-ldl"));
+
+    for (name, file) in [("VERBS", "verbs.so"), ("SOCKETS", "sockets.so"), ("REMAP", "remap.so")] {
         let mut hasher = DefaultHasher::new();
         hasher.write(&fs::read(out.join(file)).unwrap());
         println!("cargo::rustc-env=CORDAGE_{name}_HASH={:016x}", hasher.finish());

@@ -44,9 +44,13 @@ pub use self::api::{
     ProtectionDomain, QueuePair, QueuePairOptions, RawRegion, Region, SharedReceiveQueue, Window,
     WindowKind, XrcDomain,
 };
+#[doc(hidden)]
+pub use self::engine::remap::before_mremap;
 pub use self::error::{Error, Result};
 pub use self::event_queue::EventQueue;
 pub use self::home::Fabric;
 pub use self::memory::fault;
+#[doc(hidden)]
+pub use self::memory::remap::{before_madvise, watch_forks};
 pub use self::options::Options;
 pub use self::port::Port;

@@ -21,6 +21,11 @@ pub struct Options {
     /// Whether WRITE and READ may use `process_vm_writev` and `process_vm_readv`, from this process
     /// and into it.
     pub shortcuts: bool,
+    /// Whether memory that is registered for peers' WRITEs or READs is moved to where they can map it.
+    /// That can change what the memory means: `docs/memory.md` says how.
+    pub remap: bool,
+    /// A processor that the progress thread takes for itself, and on which it never sleeps.
+    pub progress_cpu: Option<usize>,
     /// The bytes that the large rings of busy links into this process may take. It is used in steps of
     /// 512 KiB, up to the default of 8 MiB.
     pub pool: u64,
@@ -33,12 +38,25 @@ pub struct Options {
     pub(crate) card: Option<String>,
 }
 
+/// An environment variable that is on or off.
+fn switch(name: &str, default: bool) -> Option<bool> {
+    let value = env::var_os(name).unwrap_or_default();
+    match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+        "" => Some(default),
+        "on" | "1" | "yes" | "true" => Some(true),
+        "off" | "0" | "no" | "false" => Some(false),
+        _ => None,
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
             fabric: None,
             mode: None,
             shortcuts: true,
+            remap: false,
+            progress_cpu: None,
             pool: MAX_BUDGET,
             host: None,
             device: 0,
@@ -51,17 +69,19 @@ impl Options {
     /// The [device](Options::device) that speaks RoCEv2, which a daemon may offer.
     pub const ROCE: u8 = cordage_link::ethernet::DEVICE;
 
-    /// The defaults, changed by `CORDAGE_FABRIC`, `CORDAGE_MODE`, `CORDAGE_HOST` and `CORDAGE_SHORTCUTS`
-    /// (`on` or `off`).
+    /// The defaults, changed by `CORDAGE_FABRIC`, `CORDAGE_MODE`, `CORDAGE_HOST`, `CORDAGE_POOL`,
+    /// `CORDAGE_PROGRESS_CPU`, and `CORDAGE_SHORTCUTS` and `CORDAGE_REMAP` (`on` or `off`).
     pub fn from_env() -> Result<Self> {
         let fabric =
             env::var_os("CORDAGE_FABRIC").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let shortcuts = env::var_os("CORDAGE_SHORTCUTS").unwrap_or_default();
-        let shortcuts = match shortcuts.to_string_lossy().trim().to_ascii_lowercase().as_str() {
-            "" | "on" | "1" | "yes" | "true" => true,
-            "off" | "0" | "no" | "false" => false,
-            _ => return Err(Error::invalid("CORDAGE_SHORTCUTS must be on or off")),
-        };
+        let shortcuts = switch("CORDAGE_SHORTCUTS", true)
+            .ok_or(Error::invalid("CORDAGE_SHORTCUTS must be on or off"))?;
+        let remap = switch("CORDAGE_REMAP", false)
+            .ok_or(Error::invalid("CORDAGE_REMAP must be on or off"))?;
+        let cpu = env::var_os("CORDAGE_PROGRESS_CPU").filter(|cpu| !cpu.is_empty());
+        let cpu = cpu.map(|cpu| cpu.to_string_lossy().trim().parse()).transpose();
+        let progress_cpu =
+            cpu.map_err(|_| Error::invalid("CORDAGE_PROGRESS_CPU must be a processor's number"))?;
         let mode = env::var_os("CORDAGE_MODE").filter(|mode| !mode.is_empty());
         let mode = mode.map(|mode| mode.to_string_lossy().parse()).transpose();
         let mode =
@@ -75,7 +95,7 @@ impl Options {
         let pool = env::var_os("CORDAGE_POOL").filter(|size| !size.is_empty());
         let pool = pool.map_or(Ok(MAX_BUDGET), |size| cordage_units::size(&size.to_string_lossy()));
         let pool = pool.map_err(|_| Error::invalid("CORDAGE_POOL must be a size, such as 2MiB"))?;
-        Ok(Self { fabric, mode, shortcuts, pool, host, ..Self::default() })
+        Ok(Self { fabric, mode, shortcuts, remap, progress_cpu, pool, host, ..Self::default() })
     }
 
     /// The fabric directory that these options lead to now.

@@ -28,6 +28,15 @@ impl Door {
         }
     }
 
+    /// The same without waiting for what was published to become visible. The caller owes a
+    /// [`Door::notify`].
+    #[inline(always)]
+    pub fn hint(&self) {
+        if self.ringer.sees_nap(&self.inbox.head.attention) {
+            self.bell.ring();
+        }
+    }
+
     /// Wakes the reader whatever it says of itself.
     pub fn ring(&self) {
         self.bell.ring();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cordage_ring::{Bytes, Consumer, Corrupt, Segment};
-use cordage_transport::frame::Header;
+use cordage_transport::frame::{Frames, Header};
 
 use crate::EndpointId;
 use crate::inbox::{self, DEDICATED, Inbox};
@@ -46,6 +46,38 @@ pub struct Inbound {
     left_waiting: bool,
 }
 
+/// The frames that are next in a dedicated ring, up to any other record.
+pub struct Run<'a> {
+    consumer: &'a mut Consumer,
+    /// That of the record that was last looked at.
+    len: usize,
+}
+
+impl Frames for Run<'_> {
+    #[inline(always)]
+    fn first(&mut self) -> Option<(Header, Bytes<'_>)> {
+        let (tag, bytes) = self.consumer.peek()?;
+        self.len = bytes.len();
+        frame(tag, bytes)
+    }
+
+    #[inline(always)]
+    fn skip(&mut self) {
+        self.consumer.skip(self.len);
+    }
+}
+
+/// A record's header and payload, if it is a frame.
+#[inline(always)]
+fn frame(tag: u8, bytes: Bytes<'_>) -> Option<(Header, Bytes<'_>)> {
+    let (header, rest) = bytes.take::<Header>()?;
+    match tag {
+        tag::FRAME => Some((header, rest)),
+        tag::ALIGNED_FRAME => Some((header, rest.split(GAP).1)),
+        _ => None,
+    }
+}
+
 impl Inbound {
     pub fn new(inbox: &Arc<Segment<Inbox>>, lane: usize, owner: EndpointId) -> Self {
         let lane = Some(inbox::lane_ring(inbox, lane).consumer());
@@ -79,11 +111,13 @@ impl Inbound {
     /// The frames that are next in a dedicated ring, up to any other record. None of them is taken.
     pub fn frames_ahead(&self) -> impl Iterator<Item = (Header, Bytes<'_>)> {
         let records = self.dedicated.iter().flat_map(|(_, consumer)| consumer.ahead());
-        records.map_while(|(tag, bytes)| {
-            let (header, rest) = bytes.take::<Header>()?;
-            matches!(tag, tag::FRAME | tag::ALIGNED_FRAME)
-                .then(|| (header, rest.split(usize::from(tag) * GAP).1))
-        })
+        records.map_while(|(tag, bytes)| frame(tag, bytes))
+    }
+
+    /// The same, to be taken one by one.
+    #[inline(always)]
+    pub fn run(&mut self) -> Option<Run<'_>> {
+        self.dedicated.as_mut().map(|(_, consumer)| Run { consumer, len: 0 })
     }
 
     /// Reads one record. Unless it is the link's own, `deliver` gets it and says whether it took it.

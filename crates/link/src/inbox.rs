@@ -97,7 +97,12 @@ pub struct Head {
     pub card: crate::status::card::Name,
     /// How many bulletins have been posted.
     pub edition: AtomicU32,
+    /// Changes before the endpoint waits for announced copies. If it is zero, it never does.
+    pub revocations: AtomicU32,
 }
+
+// The last field is in what an earlier release has as padding.
+const _: () = assert!(!std::mem::offset_of!(Head, revocations).is_multiple_of(64));
 
 /// The threads of the application that are polling for a connection event.
 #[repr(C, align(64))]

@@ -228,6 +228,48 @@ impl Outbound {
         )
     }
 
+    /// [`Outbound::push_frame`] for a small frame, if there is a dedicated ring with room, and nothing
+    /// has to go first. It then returns the address of the line that comes next.
+    #[inline(always)]
+    pub fn push_at_once(
+        &mut self,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
+    ) -> Option<usize> {
+        let Some(Dedicated { way: Way::Ring(_), producer, in_use: true }) = &mut self.dedicated
+        else {
+            return None;
+        };
+        if !self.kept.is_empty() {
+            return None;
+        }
+        if len > GAP {
+            let pushed = producer.push(
+                tag::ALIGNED_FRAME,
+                size_of::<Header>() + GAP + len,
+                #[inline(always)]
+                move |space| {
+                    let (first_line, payload) = space.split(size_of::<Header>() + GAP);
+                    fill(payload).map(|()| _ = first_line.put(header.words()))
+                },
+            );
+            return (pushed == Ok(Some(Ok(())))).then(|| producer.next_line());
+        }
+        let pushed = producer.push_line(
+            tag::FRAME,
+            size_of::<Header>() + len,
+            #[inline(always)]
+            move || {
+                let mut payload = [0; GAP];
+                fill(Space::from(&mut payload[..len])).ok()?;
+                let [a, b, c, d, e, f] = header.words();
+                Some([a, b, c, d, e, f, u64::from_ne_bytes(payload)])
+            },
+        );
+        pushed.then(|| producer.next_line())
+    }
+
     /// Appends any record.
     #[inline(always)]
     pub fn push(

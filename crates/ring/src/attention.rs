@@ -51,6 +51,12 @@ impl Ringer {
     #[inline]
     pub fn must_ring(&self, attention: &Attention) -> bool {
         fence(Ordering::SeqCst);
+        self.sees_nap(attention)
+    }
+
+    /// The same without the fence, so it can miss a nap that is just beginning.
+    #[inline]
+    pub fn sees_nap(&self, attention: &Attention) -> bool {
         let nap = attention.0.load(Ordering::Relaxed);
         nap & NAPPING != 0 && self.0.swap(nap, Ordering::Relaxed) != nap
     }

@@ -12,8 +12,9 @@ use crate::view::{Bytes, Space};
 
 const LINE: u64 = 64;
 const WORD: u64 = 8;
-/// How far ahead of its records the producer asks for lines.
-const AHEAD: u64 = 8 * LINE;
+/// How far ahead of its records the producer asks for lines. Any further, and the consumer's own
+/// prefetching takes them back.
+const AHEAD: u64 = 4 * LINE;
 const VALID: u64 = 1 << 31;
 const TAG_SHIFT: u32 = 24;
 const LEN_MASK: u64 = (1 << TAG_SHIFT) - 1;
@@ -83,7 +84,7 @@ impl Ring {
 
     /// The writing end of a ring in its initial state.
     pub fn producer(self) -> Producer {
-        Producer { head: 0, limit: self.capacity, ring: self }
+        Producer { head: 0, limit: self.capacity, doubtful_until: self.capacity, ring: self }
     }
 
     /// The reading end of a ring that nobody has read yet.
@@ -165,7 +166,7 @@ pub fn prefetch<const WRITE: bool>(line: *const impl Sized) {
 
 #[inline]
 fn footprint(len: u64) -> u64 {
-    (WORD + len).next_multiple_of(LINE)
+    (WORD + len + LINE - 1) & !(LINE - 1)
 }
 
 /// The writing end of a ring.
@@ -174,6 +175,8 @@ pub struct Producer {
     head: u64,
     /// The position up to which there was room when the consumer's cursor was last read.
     limit: u64,
+    /// From this position on, every line starts with the first word of an earlier lap's record.
+    doubtful_until: u64,
 }
 
 impl Producer {
@@ -198,13 +201,34 @@ impl Producer {
         {
             return Ok(None);
         }
+        self.clear_after(size);
         // SAFETY: the record lies before the ring's end, in room that the consumer has released.
         let space = unsafe { Space::new(self.ring.address(self.head).wrapping_add(1).cast(), len) };
         let filled = fill(space);
         if filled.is_ok() {
-            self.publish(tag, len as u64);
+            self.publish(tag, len as u64, size);
         }
         Ok(Some(filled))
+    }
+
+    /// Appends a record of one line, of which `len` bytes count, if there is known to be room. `words`
+    /// is asked only then, and may decline.
+    #[inline(always)]
+    pub fn push_line(
+        &mut self,
+        tag: u8,
+        len: usize,
+        words: impl FnOnce() -> Option<[u64; 7]>,
+    ) -> bool {
+        debug_assert!(tag < TAG_PAD && len as u64 <= LINE - WORD);
+        let Some(words) = (if self.head + LINE <= self.limit { words() } else { None }) else {
+            return false;
+        };
+        self.clear_after(LINE);
+        // SAFETY: the consumer has released the line.
+        unsafe { self.ring.address(self.head).add(1).cast::<[u64; 7]>().write(words) };
+        self.publish(tag, len as u64, LINE);
+        true
     }
 
     #[cold]
@@ -215,27 +239,44 @@ impl Producer {
             if self.head + to_end > self.limit {
                 return Ok(false);
             }
-            self.publish(TAG_PAD, to_end - WORD);
+            self.clear_after(to_end);
+            self.publish(TAG_PAD, to_end - WORD, to_end);
         }
         Ok(self.head + size <= self.limit)
     }
 
+    /// Keeps an earlier lap's payload from passing for the record after the next `size` bytes. If the
+    /// ring is full, that word is an unread record's instead, whose stamp is a lap old.
     #[inline(always)]
-    fn publish(&mut self, tag: u8, len: u64) {
-        let next = self.head + footprint(len);
-        // An earlier lap's payload could pass for the next record's first word. If the ring is full,
-        // that word is an unread record's instead, whose stamp is a lap old.
-        if is_stamped(self.ring.word(next).load(Ordering::Relaxed), next) {
+    fn clear_after(&mut self, size: u64) {
+        let next = self.head + size;
+        if size > LINE {
+            self.doubtful_until = next + self.ring.capacity;
+        }
+        if next < self.doubtful_until
+            && is_stamped(self.ring.word(next).load(Ordering::Relaxed), next)
+        {
             self.ring.word(next).store(0, Ordering::Relaxed);
         }
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, tag: u8, len: u64, size: u64) {
+        let next = self.head + size;
         let word = stamp(self.head) | u64::from(tag) << TAG_SHIFT | len;
         self.ring.word(self.head).store(word, Ordering::Release);
         self.head = next;
         if next + AHEAD < self.limit {
             prefetch::<true>(self.ring.address(next + AHEAD));
             // Again, in case the consumer has fetched it back.
-            prefetch::<true>(self.ring.address(next + AHEAD / 2));
+            prefetch::<true>(self.ring.address(next + LINE));
         }
+    }
+
+    /// The address at which the next record is likely to start.
+    #[inline]
+    pub fn next_line(&self) -> usize {
+        self.ring.address(self.head).addr()
     }
 
     /// The bytes written so far, padding included.
@@ -340,6 +381,24 @@ impl Consumer {
             self.release(footprint(len));
         }
         Ok(Some(result))
+    }
+
+    /// The next record's tag and bytes, if it is neither padding nor corrupt.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<(u8, Bytes<'_>)> {
+        let (tail, first) = (self.tail, self.ring.address(self.tail));
+        let to_end = self.ring.to_end(tail);
+        let word = self.ring.word(tail).load(Ordering::Acquire);
+        let len = word & LEN_MASK;
+        let is_sound = is_stamped(word, tail) && tag_of(word) != TAG_PAD && WORD + len <= to_end;
+        // SAFETY: the record ends before the ring does.
+        is_sound.then(|| (tag_of(word), unsafe { Bytes::new(first.add(1).cast(), len as usize) }))
+    }
+
+    /// Releases the record of `len` bytes that [`Consumer::peek`] has given.
+    #[inline(always)]
+    pub fn skip(&mut self, len: usize) {
+        self.release(footprint(len as u64));
     }
 
     #[inline]

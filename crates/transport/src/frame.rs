@@ -4,6 +4,7 @@
 //! each MTU of payload, and all but a message's last frame hold a whole number of MTUs.
 
 use bitflags::bitflags;
+use cordage_ring::Bytes;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub use crate::address::GRH_LEN;
@@ -189,6 +190,23 @@ pub struct Header {
 const _: () = assert!(size_of::<Header>() == 48);
 
 impl Header {
+    /// Its bytes. A header that is built in memory a field at a time, and then copied in wide pieces,
+    /// stalls the processor; these are put together in registers.
+    #[inline(always)]
+    pub fn words(self) -> [u64; 6] {
+        const _: () = assert!(cfg!(target_endian = "little"));
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let front = u32::from_le_bytes([self.version, self.kind, self.flags.bits(), self.detail]);
+        [
+            pair(front, u32::from(self.source_lid) | u32::from(self.lid) << 16),
+            pair(self.source_qp, self.qp),
+            pair(self.psn, self.ack),
+            pair(self.immediate, self.key),
+            pair(self.total, self.srq),
+            self.addr,
+        ]
+    }
+
     /// The operation, unless it or the version is unknown.
     #[inline]
     pub fn op(&self) -> Option<Op> {
@@ -202,5 +220,36 @@ impl Header {
     #[inline]
     pub fn service(&self) -> u8 {
         self.kind >> 4
+    }
+}
+
+/// Frames that wait to be read, in order.
+pub trait Frames {
+    /// A copy of the first one's header, and its payload. `None` if there is none, or if it needs care.
+    fn first(&mut self) -> Option<(Header, Bytes<'_>)>;
+
+    /// Drops the one that [`Frames::first`] has just given.
+    fn skip(&mut self);
+}
+
+impl Frames for Option<(&Header, Bytes<'_>)> {
+    #[inline(always)]
+    fn first(&mut self) -> Option<(Header, Bytes<'_>)> {
+        self.map(|(header, payload)| (*header, payload))
+    }
+
+    #[inline(always)]
+    fn skip(&mut self) {
+        *self = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_headers_words_are_its_bytes() {
+        let bytes: [u8; 48] = std::array::from_fn(|at| at as u8);
+        let header: super::Header = zerocopy::transmute!(bytes);
+        assert_eq!(zerocopy::IntoBytes::as_bytes(&header.words()), bytes);
     }
 }

@@ -109,6 +109,8 @@ pub struct Transfer<'a> {
     pub list: &'a [Sge],
     /// The payload, if it is inline.
     pub inline: &'a [u8],
+    /// Only a plain copy will do. If the host declines, it is asked again without this.
+    pub plain: bool,
 }
 
 /// A queue pair's counts. The first five are raised under the requester's lock, the next three under
@@ -166,6 +168,17 @@ pub trait Host: Memory {
         len: usize,
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Sent;
+
+    /// The same, if it takes nothing but a copy. Otherwise the host is asked again, by [`Host::send`].
+    fn send_at_once(
+        &self,
+        route: &mut Self::Route,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
+    ) -> bool {
+        self.send(route, &header, len, fill) == Sent::Done
+    }
 
     /// Passes a response to a READ of an offered message on to
     /// [`QueuePair::send_offered`](crate::QueuePair::send_offered), if the host makes offers.
@@ -249,6 +262,11 @@ pub trait Host: Memory {
 
     /// Queues a receive completion, for XRC on the queue of `srq`; false if it has overrun.
     fn complete_receive(&self, completion: Completion, srq: u32, solicited: bool) -> bool;
+
+    /// The same for several that succeeded, and were not solicited. Returns how many there was room for.
+    fn complete_receives(&self, completions: impl Iterator<Item = Completion>) -> usize {
+        completions.take_while(|completion| self.complete_receive(*completion, 0, false)).count()
+    }
 
     /// Reports an event.
     fn event(&self, event: Event);

@@ -6,13 +6,13 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use cordage_ring::{Bytes, Lock};
+use cordage_ring::{BiasedLock, Bytes, Lock};
 
 use crate::attributes::{Attributes, Capacity, Mask, Refusal, Service, State};
 use crate::completion::Event;
-use crate::frame::{self, Flags, Header, Op};
+use crate::frame::{self, Flags, Frames, Header, Op};
 use crate::host::{Counter, Denied, Host, Sent};
-use crate::request::{Remote, SendRequest, Sge};
+use crate::request::{Operation, Remote, SendRequest, Sge};
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::transition;
@@ -76,7 +76,7 @@ pub(crate) struct Common {
     /// The last one that either machine sent. A stale value only causes a needless frame.
     pub(crate) ack_sent: AtomicU32,
     /// The last one that arrived on a request, so that a repeat need not take the requester's lock.
-    ack_seen: AtomicU32,
+    pub(crate) ack_seen: AtomicU32,
 }
 
 /// A machine's idea of the connection.
@@ -123,8 +123,8 @@ impl Common {
 pub struct QueuePair<R> {
     common: Common,
     attributes: Lock<Attributes>,
-    responder: Lock<Responder<R>>,
-    requester: Lock<Requester<R>>,
+    responder: BiasedLock<Responder<R>>,
+    requester: BiasedLock<Requester<R>>,
 }
 
 impl<R: Default> QueuePair<R> {
@@ -137,7 +137,8 @@ impl<R: Default> QueuePair<R> {
             ack_sent: 0.into(),
             ack_seen: NO_PSN.into(),
         };
-        let (responder, requester) = (Lock::new(Responder::new(&config)), Lock::default());
+        let (responder, requester) =
+            (BiasedLock::new(Responder::new(&config)), BiasedLock::default());
         Self { common, attributes: Lock::default(), responder, requester }
     }
 
@@ -299,10 +300,24 @@ impl<R: Default> QueuePair<R> {
         self.request(
             host,
             #[inline(always)]
-            |requester| match requester.post_plain(&self.common, host, request) {
+            |requester| match requester.post_plain::<false>(&self.common, host, request) {
                 true => Ok(()),
                 false => requester.post_and_transmit(&self.common, host, request),
             },
+        )
+    }
+
+    /// The same, if that is only a copy into a link or into the peer's memory. False has done nothing.
+    #[inline(always)]
+    pub fn try_post_send(&self, host: &impl Host<Route = R>, request: &SendRequest<'_>) -> bool {
+        let common = &self.common;
+        if matches!(request.operation, Operation::Send) {
+            return self.requester.lock().post_plain::<true>(common, host, request);
+        }
+        self.request(
+            host,
+            #[inline(always)]
+            |requester| requester.post_direct(common, host, request),
         )
     }
 
@@ -335,30 +350,51 @@ impl<R: Default> QueuePair<R> {
         self.responder.lock().post(&self.common, host, id, list)
     }
 
+    /// The same for one piece, unless there is more to do, or to say. False has done nothing.
+    #[inline(always)]
+    pub fn try_post_receive(&self, id: u64, piece: Sge) -> bool {
+        let config = self.config();
+        !config.shared_receives
+            && config.service != Service::XrcSend
+            && self.responder.lock().try_post(id, piece)
+    }
+
     /// Handles a frame. An acknowledgement is left for the caller to time, since the next request in
     /// the other direction would carry it for nothing.
-    #[inline(always)]
+    #[inline(never)]
     pub fn receive(
         &self,
         host: &impl Host<Route = R>,
         header: &Header,
         payload: Bytes<'_>,
     ) -> Owed {
-        const RC_SEND: u8 = (Service::Rc as u8) << 4 | Op::Send as u8;
-        let common = &self.common;
-        if (header.version, header.kind, common.config.service)
-            != (frame::VERSION, RC_SEND, Service::Rc)
-        {
-            return self.receive_other(host, header, payload);
+        match self.receive_run::<1>(host, &mut Some((header, payload))) {
+            (0, _) => self.receive_other(host, header, payload),
+            (_, owed) => owed,
         }
-        self.take_carried_ack(host, header);
+    }
+
+    /// Handles up to `MOST` frames, for as long as they are small SENDs about which nothing is unusual.
+    /// Returns how many, and what is owed for them.
+    #[inline(always)]
+    pub fn receive_run<const MOST: usize>(
+        &self,
+        host: &impl Host<Route = R>,
+        frames: &mut impl Frames,
+    ) -> (usize, Owed) {
+        let common = &self.common;
+        match frames.first() {
+            Some((header, payload))
+                if common.config.service == Service::Rc && common.is_plain(&header, payload) =>
+            {
+                self.take_carried_ack(host, &header);
+            }
+            _ => return (0, Owed::Nothing),
+        }
         self.respond(
             host,
             #[inline(always)]
-            |responder| match responder.receive_plain(common, host, header, payload) {
-                Some(owed) => owed,
-                None => responder.receive(common, host, Op::Send, header, payload),
-            },
+            |responder| responder.receive_plain::<MOST>(common, host, frames),
         )
     }
 

@@ -71,6 +71,17 @@ impl ReceiveQueue {
         Ok(())
     }
 
+    #[inline(always)]
+    pub(crate) fn oldest(&self) -> Option<&Receive> {
+        (self.slots.len() > 0).then(|| &self.slots[0])
+    }
+
+    /// There must be one.
+    #[inline(always)]
+    pub(crate) fn drop_oldest(&mut self) {
+        self.slots.skip(1);
+    }
+
     /// The same as [`ReceiveQueue::take`], if the oldest receive holds `len` bytes.
     pub fn take_if(&mut self, len: u32, into: &mut Receive) -> bool {
         self.waiting() > 0 && self.slots[0].room >= len && self.take(into)

@@ -22,6 +22,11 @@ static ON_LOAD: extern "C" fn() = {
         #[cfg(not(test))]
         std::panic::set_hook(Box::new(|_| {}));
         border::keeping_errno(hooks::prepare);
+        // By the time that a device is opened, the program may have threads.
+        cordage_ring::allow_bias();
+        if std::env::var_os("CORDAGE_REMAP").is_some() {
+            cordage_fabric::watch_forks();
+        }
         // The program may change its environment later.
         watch::prepare();
     }

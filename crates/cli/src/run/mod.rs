@@ -30,6 +30,7 @@ pub use self::stock::system_library;
 use crate::FabricOption;
 
 const SONAME: &str = "libibverbs.so.1";
+const REMAP_HOOKS: &str = "libcordage-remap.so";
 
 /// The exit status when cordage itself fails, as for `env` and `timeout`.
 const LAUNCH_FAILED: u8 = 125;
@@ -53,6 +54,15 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_DEVICES)))]
     devices: u8,
+
+    /// Move registered memory to where peers can map it, so that their WRITEs and READs are plain
+    /// copies. A few uses of that memory then behave differently [default: $CORDAGE_REMAP, or off]
+    #[arg(long)]
+    remap: bool,
+
+    /// Give this CPU to the progress thread, which then never sleeps [default: $CORDAGE_PROGRESS_CPU]
+    #[arg(long, value_name = "CPU")]
+    progress_cpu: Option<usize>,
 
     #[command(flatten)]
     faults: crate::fault::Launch,
@@ -78,14 +88,18 @@ pub fn run(options: Options) -> Result<Infallible> {
     let mut settings = options.fabric.options()?;
     settings.mode = options.mode.or(settings.mode);
     settings.host = options.host.or(settings.host);
+    settings.remap |= options.remap;
+    settings.progress_cpu = options.progress_cpu.or(settings.progress_cpu);
     let fabric = Fabric::open(&settings)?;
     fabric.check(&settings)?;
     command.env("CORDAGE_FABRIC", fabric.path());
     command.envs(settings.mode.map(|mode| ("CORDAGE_MODE", mode.name())));
     command.envs(settings.host.as_ref().map(|host| ("CORDAGE_HOST", host.as_str())));
+    command.envs(settings.remap.then_some(("CORDAGE_REMAP", "on")));
+    command.envs(settings.progress_cpu.map(|cpu| ("CORDAGE_PROGRESS_CPU", cpu.to_string())));
     let devices = devices(&fabric, settings.clone(), options.devices)?;
     options.watch.apply(&mut command)?;
-    inject(&mut command, &program, arguments, &devices)?;
+    inject(&mut command, &program, arguments, &devices, settings.remap)?;
     let _keeper = options.faults.prepare(&mut command, &settings)?;
     options.sockets.prepare(&mut command, &fabric, &settings)?;
     Err(become_program(name, command))
@@ -122,6 +136,7 @@ fn inject(
     program: &Program,
     arguments: &[OsString],
     devices: &[view::Shown],
+    remap: bool,
 ) -> Result<()> {
     // Under another `cordage run`, start from the environment that it was given.
     let mut preloads = list("LD_PRELOAD", b": ");
@@ -134,10 +149,14 @@ fn inject(
     tree.link(SONAME, shims::VERBS.path()?);
     tree.link("libibverbs.so", SONAME);
     tree.link(crate::sdk::SONAME, SONAME);
+    if remap {
+        tree.link(REMAP_HOOKS, shims::REMAP.path()?);
+    }
     stock::add_bridges(&mut tree, program, arguments, &search);
     view::add(&mut tree, devices);
     let directory = cache.publish(&tree)?;
 
+    preloads.extend(remap.then(|| directory.join(REMAP_HOOKS)));
     // The preload beats a program's DT_RPATH; the search path serves dlopen("libibverbs.so").
     preloads.push(directory.join(SONAME));
     search.splice(..0, [directory.join(stock::BY_ORIGIN_ENTRY), directory]);

@@ -24,8 +24,12 @@ pub static SOCKETS: Shim = Shim {
     name: concat!("cordage-sockets-", env!("CORDAGE_SOCKETS_HASH"), ".so"),
     content: include_bytes!(concat!(env!("OUT_DIR"), "/sockets.so")),
 };
+pub static REMAP: Shim = Shim {
+    name: concat!("cordage-remap-", env!("CORDAGE_REMAP_HASH"), ".so"),
+    content: include_bytes!(concat!(env!("OUT_DIR"), "/remap.so")),
+};
 pub static TIER: Shim = Shim { name: cordage_tier::LIBRARY_NAME, content: cordage_tier::LIBRARY };
-pub static ALL: [&Shim; 3] = [&VERBS, &SOCKETS, &TIER];
+pub static ALL: [&Shim; 4] = [&VERBS, &SOCKETS, &REMAP, &TIER];
 
 impl Shim {
     /// Its file, which is unpacked now unless it is installed.

@@ -38,6 +38,12 @@ fn the_cases_pass_through_the_relay() {
 }
 
 #[test]
+fn allocated_memory_is_written_while_its_owner_is_stopped() {
+    let fabric = Fabric::embedded();
+    fabric.run(build(&fabric, CASES)).arg("allocated").succeed();
+}
+
+#[test]
 fn an_idle_connection_takes_under_600_bytes() {
     let fabric = Fabric::embedded();
     fabric.run(build(&fabric, CASES)).arg("idle").succeed().assert_contains("50000 connections");

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cordage_testkit::{CProgram, Command, Fabric, Setup, repository, require};
 
 const CASES_DIRECTORY: &str = "crates/cli/tests/c/verbs/cases";
-static CASES: CProgram =
+pub static CASES: CProgram =
     CProgram::new("verbs-cases", &["crates/cli/tests/c/verbs/harness", CASES_DIRECTORY]);
 
 fn cases(fabric: &Fabric) -> Command {

@@ -130,6 +130,26 @@ impl CompletionQueue {
         }
     }
 
+    /// The same if `max` completions are there already, for a caller that keeps the rest out of its
+    /// straight path. Zero has done nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_poll_with(&self, max: usize, mut each: impl FnMut(&Completion)) -> usize {
+        let (endpoint, completions) = (&self.0.device.endpoint, &self.0.completions);
+        if completions.len() < max || !endpoint.is_undisturbed() {
+            return 0;
+        }
+        let mut traffic = false;
+        let count = completions.pop(max, |completion| {
+            traffic |= completion.is_receive();
+            each(completion);
+        });
+        if traffic {
+            endpoint.note_busy();
+        }
+        count
+    }
+
     /// Makes progress, and takes the oldest completion if there is one.
     #[inline]
     pub fn poll(&self) -> Result<Option<Completion>> {

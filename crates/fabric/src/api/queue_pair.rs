@@ -10,6 +10,7 @@ use cordage_transport::{
 use super::{CompletionQueue, Device, Hold, ProtectionDomain, SharedReceiveQueue, handle};
 use super::{completion, device::Domain, shared_receive};
 use crate::dial::Dormant;
+use crate::endpoint::Endpoint;
 use crate::engine::{Pair, Queues, Turn};
 use crate::error::{Error, Result};
 use crate::limits::{MAX_INLINE, MAX_PIECES, MAX_REQUESTS};
@@ -265,6 +266,31 @@ impl QueuePair {
         let posted = pair.machine.post_send(&Turn::new(endpoint, pair), request);
         endpoint.send_backlog();
         Ok(posted?)
+    }
+
+    /// The same if that is only a copy, for a caller that keeps the rest out of its straight path. False
+    /// has done nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_post_send(&self, request: &SendRequest<'_>) -> bool {
+        let Some((endpoint, pair)) = self.undisturbed() else { return false };
+        pair.aim(&request.operation);
+        pair.machine.try_post_send(&Turn::new(endpoint, pair), request)
+    }
+
+    /// The same for [`QueuePair::post_receive`].
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_post_receive(&self, id: u64, piece: Sge) -> bool {
+        let Some((_, pair)) = self.undisturbed() else { return false };
+        pair.machine.try_post_receive(id, piece)
+    }
+
+    /// Its parts, if it has been made and its endpoint is [undisturbed](Endpoint::is_undisturbed).
+    #[inline(always)]
+    fn undisturbed(&self) -> Option<(&Endpoint, &Pair)> {
+        let (endpoint, pair) = (&**self.device.endpoint, self.pair.get()?);
+        endpoint.is_undisturbed().then_some((endpoint, pair))
     }
 
     /// Queues a send request as part of a list. It may wait for [`QueuePair::flush_sends`], or for a

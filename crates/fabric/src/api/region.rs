@@ -10,7 +10,7 @@ use cordage_transport::{Access, Remote, Sge};
 use super::device::{Domain, ProtectionDomain};
 use super::handle;
 use crate::endpoint::Endpoint;
-use crate::engine::shortcut;
+use crate::engine::{remap, shortcut};
 use crate::error::{Error, Result};
 use crate::memory::guarded;
 use crate::memory::keys::Grant;
@@ -22,6 +22,8 @@ pub struct RawRegion {
     key: u32,
     /// What it counts for against the tenant's quota.
     charged: u64,
+    /// Memory that is freed with it.
+    allocation: Option<Allocation>,
 }
 
 handle!(RawRegion);
@@ -89,6 +91,17 @@ impl ProtectionDomain {
         self.adopt(Memory::Mappable(endpoint.allocations.allocate(len)?), len, access)
     }
 
+    /// The same for C, which is given the address. The memory is freed with the region.
+    #[doc(hidden)]
+    pub fn allocate_raw(&self, len: usize, access: Access) -> Result<(RawRegion, *mut u8)> {
+        let Region { mut raw, memory, .. } = self.register_mappable(len, access)?;
+        let address = memory.bytes().as_ptr().cast_mut().cast();
+        if let Memory::Mappable(allocation) = memory {
+            raw.allocation = Some(allocation);
+        }
+        Ok((raw, address))
+    }
+
     fn adopt(&self, memory: Memory, len: usize, access: Access) -> Result<Region> {
         let offset = memory.bytes().as_ptr().align_offset(64);
         let address = memory.bytes()[offset..][..len].as_ptr() as u64;
@@ -119,9 +132,10 @@ impl ProtectionDomain {
             let grant = grant(&self.0, address, len, start, access)?;
             (grant, endpoint.keys.add_region(grant)?)
         };
-        let mut region = RawRegion { domain: self.0.clone(), key, charged: 0 };
+        let mut region = RawRegion { domain: self.0.clone(), key, charged: 0, allocation: None };
         region.charged = charge(endpoint, &grant, 0)?;
-        shortcut::publish(endpoint, key, &grant);
+        // SAFETY: the caller's promise.
+        unsafe { remap::publish(endpoint, key, &grant) };
         Ok(region)
     }
 
@@ -145,7 +159,7 @@ impl ProtectionDomain {
         let endpoint = &self.0.device.endpoint;
         endpoint.check()?;
         let key = endpoint.keys.add_window(self.0.id, kind == WindowKind::Two)?;
-        Ok(Window(RawRegion { domain: self.0.clone(), key, charged: 0 }))
+        Ok(Window(RawRegion { domain: self.0.clone(), key, charged: 0, allocation: None }))
     }
 }
 
@@ -180,8 +194,11 @@ impl RawRegion {
         self.charged = charge(endpoint, &grant, self.charged)?;
         shortcut::revoke(endpoint, self.key);
         // SAFETY: the caller's promise.
-        unsafe { endpoint.keys.replace(self.key, grant) };
-        shortcut::publish(endpoint, self.key, &grant);
+        unsafe {
+            endpoint.keys.replace(self.key, grant);
+            remap::forget(endpoint, self.key);
+            remap::publish(endpoint, self.key, &grant);
+        }
         self.domain = domain.0.clone();
         Ok(())
     }
@@ -193,6 +210,7 @@ impl Drop for RawRegion {
         if endpoint.check().is_ok() {
             shortcut::revoke(endpoint, self.key);
             endpoint.keys.remove(self.key);
+            remap::forget(endpoint, self.key);
             endpoint.refund(Quota::RegisteredBytes, self.charged);
         }
     }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use cordage_transport::{Lock, ReceiveQueue, Sge};
+use cordage_ring::BiasedLock;
+use cordage_transport::{ReceiveQueue, Sge};
 
 use super::{AsyncEvent, CompletionQueue, Device, Hold, ProtectionDomain, XrcDomain, handle};
 use crate::engine::shared_receives::{Posted, SharedReceives};
@@ -54,7 +55,7 @@ impl ProtectionDomain {
             number = Some(device.endpoint.new_number()?);
         }
         let receives = Arc::new(SharedReceives {
-            posted: Lock::new(Posted {
+            posted: BiasedLock::new(Posted {
                 queue: ReceiveQueue::new(capacity, pieces, domain),
                 limit: 0,
             }),

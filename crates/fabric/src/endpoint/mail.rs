@@ -11,7 +11,8 @@ use cordage_link::mailbox::{Correspondence, Mailbox};
 use cordage_link::{EndpointId, clock};
 use cordage_transport::Lock;
 
-use super::receive::{Found, Recipient};
+use super::receive::Found;
+use super::recipient::Recipient;
 use super::upkeep::PERIOD;
 use super::watched::Source;
 use super::{Endpoint, Pace, Peer, Task};

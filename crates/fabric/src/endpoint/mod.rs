@@ -15,6 +15,7 @@ mod peer;
 mod peers;
 mod poll;
 mod receive;
+mod recipient;
 mod send;
 mod slip;
 mod thread;
@@ -41,6 +42,7 @@ pub(crate) use self::mail::FIRST_TICK;
 pub(crate) use self::numbers::Numbers;
 pub(crate) use self::peer::Peer;
 pub(crate) use self::receive::Pace;
+pub(crate) use self::thread::pin;
 pub(crate) use self::timers::Task;
 use self::watched::{Source, Watched};
 use self::{managed::Gates, peers::Peers, receive::Readers, timers::Timers};
@@ -73,6 +75,8 @@ pub(crate) struct Endpoint {
     pub(crate) manager: OnceLock<Arc<dyn Manager>>,
     /// What a peer reads to check that it has the right process; `None` if shortcuts are off.
     pub(crate) cookie: Option<Box<u64>>,
+    /// Whether it moves registered memory to where peers can map it.
+    pub(crate) remaps: bool,
     last_domain: AtomicU32,
     /// The event queues of the devices that are open on it.
     pub(crate) devices: Lock<Vec<Weak<EventQueue<AsyncEvent>>>>,
@@ -88,14 +92,18 @@ pub(crate) struct Endpoint {
     mail: Option<mail::Mail>,
     /// The slots of the peers for which something is waiting to be sent.
     backlog: Bitmap,
-    /// The slots of the peers whose gate has been used since the last poll.
+    /// The slots of the peers whose gate has been used since the last poll, or who are owed a fence.
     batching: Bitmap,
+    /// The frames sent since the last poll, as far as that matters. Threads may lose each other's updates.
+    unpolled: AtomicU32,
     /// Changes with every frame sent but an acknowledgement. Threads may lose each other's updates.
-    pub(crate) spoken: AtomicU32,
+    spoken: AtomicU32,
     timers: Timers,
     /// When the progress thread is next to look after the links; zero for never.
     upkeep_due: AtomicU64,
 
+    /// The processor that the progress thread has to itself.
+    own_cpu: Option<usize>,
     lease: Lease,
     /// How many more empty polls it takes to earn the lease, after a completion queue was armed.
     probation: AtomicU32,
@@ -121,6 +129,7 @@ impl Attachment {
         let fabric = Fabric::open(options)?;
         let interface = fabric.interface(options)?;
         fault::install()?;
+        cordage_ring::allow_bias();
         let watched = Watched::new()?;
         fabric.daemon_fd().map(|fd| watched.add(fd, Source::Daemon)).transpose()?;
         let cookie = cordage_ring::process::random_word()?;
@@ -143,6 +152,7 @@ impl Attachment {
             dials: Dials::default(),
             manager: OnceLock::new(),
             cookie: options.shortcuts.then(|| Box::new(cookie)),
+            remaps: options.remap && options.shortcuts,
             last_domain: 0.into(),
             devices: Lock::default(),
             outbox: outbox.map(Arc::new),
@@ -153,9 +163,11 @@ impl Attachment {
             readers: Readers::new(),
             backlog: Bitmap::default(),
             batching: Bitmap::default(),
+            unpolled: 0.into(),
             spoken: 0.into(),
             timers: Timers::default(),
             upkeep_due: 0.into(),
+            own_cpu: options.progress_cpu,
             lease: Lease::default(),
             probation: 0.into(),
             idle: poll::Idle::default(),
@@ -208,6 +220,7 @@ impl Endpoint {
     fn introduce(&self) {
         let head = &self.inbox.head;
         head.pid.store(std::process::id(), Ordering::Relaxed);
+        head.revocations.store(1, Ordering::Relaxed);
         head.lid.store(self.port.lid.into(), Ordering::Relaxed);
         let mut name = [0; 16];
         let comm = std::fs::read("/proc/self/comm").unwrap_or_default();
@@ -225,6 +238,12 @@ impl Endpoint {
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         if self.generation.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
+    }
+
+    /// Whether it is this process's, and under no fault rule.
+    #[inline(always)]
+    pub(crate) fn is_undisturbed(&self) -> bool {
+        !self.generation.is_inherited() && !self.faults.is_on()
     }
 
     pub(crate) fn new_domain(&self) -> u32 {

@@ -9,7 +9,7 @@ use cordage_link::inbox::Inbox;
 use cordage_link::mailbox::Mailbox;
 use cordage_link::outbound::Outbound;
 use cordage_link::{Door, EndpointId, clock};
-use cordage_ring::{Segment, Watch};
+use cordage_ring::{BiasedLock, Segment, Watch};
 use cordage_transport::Lock;
 use rustix::process::Pid;
 
@@ -40,7 +40,8 @@ pub(crate) struct Sending {
     pub(crate) deaf: bool,
     /// Nothing more is pushed until the peer has read the link, which then moves to the daemon.
     pub(crate) closing: bool,
-    /// For a gate: the frames pushed since the application last polled, and those not yet sent.
+    /// For a gate: the frames pushed since the application last polled, and those not yet sent. For a
+    /// ring, `batched` says that a fence is owed.
     pub(super) burst: u32,
     pub(super) batched: u32,
 }
@@ -86,7 +87,7 @@ pub(crate) struct Peer {
     /// Its mailbox, if it was known by that first.
     pub(crate) mailbox: Option<Mailbox>,
     pub(super) met: Duration,
-    pub(crate) sending: Lock<Sending>,
+    pub(crate) sending: BiasedLock<Sending>,
     /// Its lifeline. `None` under a daemon, if it is this endpoint itself, or once it has ended.
     pub(super) watch: Lock<Option<Watch>>,
     /// Whether its pulse says when it has ended. Under a daemon, frames may be on their way even then.
@@ -99,7 +100,7 @@ pub(crate) struct Peer {
     pub(crate) direct_lane: OnceLock<usize>,
     /// Its process, if a trial has shown that this one may copy to and from it.
     pub(crate) process: OnceLock<Option<Pid>>,
-    pub(crate) mapped: Mapped,
+    pub(crate) mapped: BiasedLock<Mapped>,
     /// Until this time it counts as not polling, whatever its lease says; zero for never.
     pub(crate) passive_until: AtomicU64,
     /// Its inbox, if it is no neighbour but has shared that for its XRC targets.
@@ -122,14 +123,14 @@ impl Peer {
             neighbour: neighbour.map_or_else(OnceLock::new, OnceLock::from),
             mailbox: None,
             met: clock::now(),
-            sending: Lock::default(),
+            sending: BiasedLock::default(),
             by_pulse: watch.is_some(),
             watch: Lock::new(watch),
             ended: false.into(),
             gone: false.into(),
             direct_lane: OnceLock::new(),
             process: OnceLock::new(),
-            mapped: Mapped::default(),
+            mapped: BiasedLock::default(),
             passive_until: 0.into(),
             shared_inbox: OnceLock::new(),
             acquaintance: Lock::default(),

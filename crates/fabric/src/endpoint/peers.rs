@@ -226,7 +226,7 @@ impl Endpoint {
         }
         for peer in &dead {
             peer.set_gone();
-            peer.mapped.clear();
+            peer.mapped.lock().clear();
             self.xrc.forget(peer.id);
             let mut sending = peer.sending.lock();
             let own_lane =

@@ -161,7 +161,9 @@ impl Endpoint {
     fn hand_over(&self) {
         self.probation.store(PROBATION, Ordering::Relaxed);
         self.lease.end();
-        self.set_attention(Attention::nap);
+        if self.own_cpu.is_none() {
+            self.set_attention(Attention::nap);
+        }
         self.receive(Pace::Thorough);
         self.send_all();
     }

@@ -5,13 +5,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use cordage_ring::Bytes;
-use cordage_transport::frame::{BASE_PAYLOAD, Flags, Header, MULTICAST_QP, OFFER, Op, TOKEN};
-use cordage_transport::{Counter, Host, Lock, Owed, Service};
+use cordage_ring::{BiasedLock, Bytes};
+use cordage_transport::Owed;
+use cordage_transport::frame::{BASE_PAYLOAD, Flags, Op};
 
+use super::recipient::Recipient;
 use super::slip::Slip;
 use super::{Endpoint, Peer};
-use crate::engine::{Pair, Turn};
 use crate::management::DATAGRAM_LEN;
 use crate::table::Table;
 use cordage_link::EndpointId;
@@ -48,13 +48,6 @@ pub(crate) struct Found {
     pub(crate) unattended: bool,
 }
 
-/// The queue pair that a link's last frame was for, and what it owes.
-#[derive(Default)]
-pub(super) struct Recipient {
-    pair: Option<Arc<Pair>>,
-    owed: Owed,
-}
-
 struct Reader {
     link: Inbound,
     /// `None` if the source could not be reached, or had ended already.
@@ -67,7 +60,7 @@ struct Reader {
 
 pub(super) struct Readers {
     /// A reader is large, and a first frame waits for its chunk's pages.
-    by_lane: Table<Lock<Option<Reader>>, 8>,
+    by_lane: Table<BiasedLock<Option<Reader>>, 8>,
     /// The dedicated rings in use, and the lane of each. They are looked at on every poll.
     active: AtomicU32,
     lane_of: [AtomicU32; DEDICATED + GATES],
@@ -86,97 +79,7 @@ impl Readers {
     }
 }
 
-impl Recipient {
-    #[inline(never)]
-    fn acknowledge(&mut self, endpoint: &Endpoint) {
-        if std::mem::take(&mut self.owed) != Owed::Nothing
-            && let Some(pair) = &self.pair
-        {
-            pair.machine.acknowledge(&Turn::new(endpoint, pair));
-        }
-    }
-
-    /// The same after a letter. If nobody waits for the acknowledgement, it rings no doorbell.
-    pub(super) fn acknowledge_letter(self, endpoint: &Endpoint) {
-        if let Some(pair) = self.pair.as_ref().filter(|_| self.owed != Owed::Nothing) {
-            let turn = Turn::new(endpoint, pair);
-            pair.machine.acknowledge(&if self.owed == Owed::Soon { turn } else { turn.quiet() });
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn deliver(
-        &mut self,
-        endpoint: &Endpoint,
-        source: EndpointId,
-        header: &Header,
-        payload: Bytes<'_>,
-    ) {
-        match endpoint.faults.is_on() {
-            false => self.hand_over::<false>(endpoint, source, header, payload),
-            true => self.deliver_under_rules(endpoint, source, header, payload),
-        }
-    }
-
-    /// The peer may not be able to fetch the acknowledgement, so it is sent at once.
-    #[cold]
-    #[inline(never)]
-    fn deliver_under_rules(
-        &mut self,
-        endpoint: &Endpoint,
-        source: EndpointId,
-        header: &Header,
-        payload: Bytes<'_>,
-    ) {
-        if endpoint.admit_frame(source, header, payload) {
-            self.hand_over::<true>(endpoint, source, header, payload);
-            if self.owed == Owed::Soon {
-                self.acknowledge(endpoint);
-            }
-            endpoint.follow_triggers();
-        }
-    }
-
-    #[inline(always)]
-    fn hand_over<const UNDER_RULES: bool>(
-        &mut self,
-        endpoint: &Endpoint,
-        source: EndpointId,
-        header: &Header,
-        payload: Bytes<'_>,
-    ) {
-        let same = |pair: &Arc<Pair>| pair.number() == header.qp && !pair.is_destroyed();
-        let special = header.service() == Service::XrcSend as u8 || header.detail >= OFFER;
-        if special || !self.pair.as_ref().is_some_and(same) {
-            self.acknowledge(endpoint);
-            if header.qp == MULTICAST_QP {
-                return endpoint.deliver_to_group(header, payload);
-            }
-            self.pair = endpoint.recipient(source, header);
-        }
-        let Some(pair) = &self.pair else { return };
-        let turn = Turn::new(endpoint, pair);
-        if header.lid == endpoint.port.lid && pair.hears(endpoint, source) {
-            self.owed = self.owed.max(match UNDER_RULES {
-                false => pair.machine.receive(&turn, header, payload),
-                true => pair.machine.receive_other(&turn, header, payload),
-            });
-        } else {
-            turn.count(Counter::Drops, 1);
-        }
-    }
-}
-
 impl Endpoint {
-    #[inline(never)]
-    fn recipient(&self, source: EndpointId, header: &Header) -> Option<Arc<Pair>> {
-        match header.service() == Service::XrcSend as u8 {
-            true => self.xrc_target(header.qp),
-            false if header.srq >= TOKEN => self.dialled(source, header),
-            false => self.pair(header.qp).filter(|pair| pair.machine.terms().token == 0),
-        }
-    }
-
     /// Reads the links that have something to read.
     #[inline(always)]
     pub(crate) fn receive(&self, pace: Pace) -> Found {
@@ -289,6 +192,17 @@ impl Endpoint {
         };
         let (source, mut frames, mut bulk) = (link.owner, 0, false);
         while budget > 0 {
+            if recipient.sends {
+                let (count, owed) = match budget {
+                    1 => recipient.take_run::<1>(self, link),
+                    _ => recipient.take_run::<{ POLL_BATCH as usize }>(self, link),
+                };
+                if count > 0 {
+                    slip.note_small(count, owed == Owed::Soon);
+                    (frames, budget) = (frames + count, budget.saturating_sub(count));
+                    continue;
+                }
+            }
             let step = link.step(
                 &self.inbox,
                 #[inline(always)]
@@ -297,10 +211,14 @@ impl Endpoint {
                         Arrival::Frame(header, payload) => {
                             recipient.deliver(self, source, header, payload);
                             bulk = payload.len() > BASE_PAYLOAD;
-                            slip.note_frame(
-                                payload.len() <= SMALL_PAYLOAD,
-                                header.flags.contains(Flags::ACK_REQUEST),
-                            );
+                            let small = payload.len() <= SMALL_PAYLOAD;
+                            recipient.sends = small && header.op() == Some(Op::Send);
+                            match small {
+                                true => {
+                                    slip.note_small(1, header.flags.contains(Flags::ACK_REQUEST))
+                                }
+                                false => slip.note_large(),
+                            }
                             found.unattended |= bulk
                                 || header.op().is_some_and(|op| op != Op::Send && op.is_request());
                         }

@@ -17,6 +17,8 @@ const LINGER: Duration = Duration::from_secs(1);
 /// This many frames with no poll between them go through a gate at once. Later ones go in batches.
 const BURST: u32 = 2;
 const BATCH: u32 = 32;
+/// On rings, the frames after this many with no poll between them share a fence.
+const STREAM: u32 = 4;
 /// In a batch, each this many bytes count as one more frame.
 const BYTES_AS_FRAME: usize = 3072;
 
@@ -40,9 +42,37 @@ impl Endpoint {
         if sending.link.is_gated() {
             return self.dispatch_gated(peer, sending, len, more);
         }
-        sending.link.notify();
-        if !sending.link.has_dedicated() && sending.warm(len) {
-            self.request_upkeep();
+        if !sending.link.has_dedicated() {
+            sending.link.notify();
+            if sending.warm(len) {
+                self.request_upkeep();
+            }
+            return;
+        }
+        self.wake_reader(peer, sending);
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_spoken(&self) {
+        self.spoken.store(self.spoken.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
+    }
+
+    /// Wakes the peer, if need be, for a frame in a dedicated ring.
+    #[inline(always)]
+    pub(crate) fn wake_reader(&self, peer: &Peer, sending: &mut Sending) {
+        let Some(door) = sending.link.door() else { return };
+        let unpolled = self.unpolled.load(Ordering::Relaxed);
+        if sending.batched == 0 && (unpolled < STREAM || !self.door.is_attended()) {
+            self.unpolled.store(unpolled.saturating_add(1), Ordering::Relaxed);
+            return door.notify();
+        }
+        // A fence after each frame of a stream would wait for each line in turn. The one that counts
+        // comes with the next poll, or when the lease lapses.
+        door.hint();
+        if sending.batched == 0 {
+            sending.batched = 1;
+            self.batching.add(peer.slot);
+            self.door.notify();
         }
     }
 
@@ -55,7 +85,7 @@ impl Endpoint {
         let streaming = sending.burst > BURST && self.door.is_attended();
         let waits = (more || streaming) && sending.batched < BATCH;
         if !waits {
-            self.call_gate(peer, sending);
+            self.end_batch(peer, sending);
         }
         if sending.burst == 1 {
             self.batching.add(peer.slot);
@@ -65,7 +95,7 @@ impl Endpoint {
         }
     }
 
-    fn call_gate(&self, peer: &Peer, sending: &mut Sending) {
+    fn end_batch(&self, peer: &Peer, sending: &mut Sending) {
         sending.batched = 0;
         sending.link.notify();
         if sending.has_backlog() {
@@ -76,6 +106,7 @@ impl Endpoint {
     /// Sends the frames that are waiting for their batch to fill.
     #[inline(always)]
     pub(crate) fn flush_batches(&self) {
+        self.unpolled.store(0, Ordering::Relaxed);
         if !self.batching.is_empty() {
             self.send_batches();
         }
@@ -88,7 +119,7 @@ impl Endpoint {
             let mut sending = peer.sending.lock();
             sending.burst = 0;
             if sending.batched > 0 {
-                self.call_gate(&peer, &mut sending);
+                self.end_batch(&peer, &mut sending);
             }
         });
     }

@@ -25,8 +25,13 @@ pub(super) struct Slip {
 
 impl Slip {
     #[inline(always)]
-    pub(super) fn note_frame(&mut self, small: bool, awaited: bool) {
-        (self.run, self.awaited) = (if small { self.run.saturating_add(1) } else { 0 }, awaited);
+    pub(super) fn note_small(&mut self, frames: u32, awaited: bool) {
+        (self.run, self.awaited) = (self.run.saturating_add(frames), awaited);
+    }
+
+    #[inline(always)]
+    pub(super) fn note_large(&mut self) {
+        self.run = 0;
     }
 
     /// Ends the run if the endpoint has sent something since it began.

@@ -9,10 +9,13 @@ use std::time::Duration;
 use cordage_ring::{Attention, Renewal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use rustix::thread::{CpuSet, sched_setaffinity};
+
 use super::watched::Source;
 use super::{Endpoint, Pace};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::fault;
+use crate::memory::remap::Parking;
 use cordage_link::clock;
 
 /// How long after its last poll an application is still left to make progress by itself.
@@ -21,6 +24,10 @@ pub(super) const LEASE: Duration = Duration::from_millis(1);
 const SPIN: Duration = Duration::from_micros(50);
 /// After this many spins in a row that were in vain, it tries one time in two to that power.
 const MAX_MISSES: u32 = 8;
+/// On a core of its own: how long it works between two looks at its timers and descriptors, and how long
+/// it stands back for an application that has polled, at first and if that keeps polling.
+const SHIFT: Duration = Duration::from_micros(100);
+const DEFERENCE: (Duration, Duration) = (Duration::from_nanos(250), Duration::from_micros(32));
 const STACK: usize = 512 << 10;
 
 pub(super) fn spawn(endpoint: Arc<Endpoint>) -> Result<JoinHandle<()>> {
@@ -31,22 +38,37 @@ pub(super) fn spawn(endpoint: Arc<Endpoint>) -> Result<JoinHandle<()>> {
                 // Without its pulse, nobody could tell when the mailbox's owner has died.
                 endpoint.mail.iter().for_each(|mail| mail.mailbox.close());
             }
+            let parking = endpoint.remaps.then(Parking::new);
+            let mut progress = Progress { parking, ..Progress::default() };
             let _ = report.send(Ok(()));
-            let mut progress = Progress::default();
             // A bug in one turn must not end the endpoint behind the application's back.
             while !endpoint.stopping.load(Ordering::SeqCst) {
                 let _ = catch_unwind(AssertUnwindSafe(|| progress.turn(&endpoint)));
             }
         };
+        if let Some(Err(error)) = endpoint.own_cpu.map(pin) {
+            return drop(report.send(Err(error)));
+        }
         let second = endpoint.mail.as_ref().map(|mail| mail.mailbox.pulse());
         if let Err(error) = endpoint.inbox.head.pulse.hold_with(second, live) {
-            let _ = report.send(Err(error));
+            let _ = report.send(Err(error.into()));
         }
     };
     let builder = Builder::new().name("cordage".into()).stack_size(STACK);
     let thread = fault::with_signals_blocked(|| builder.spawn(run))?;
     started.recv().map_err(std::io::Error::other)??;
     Ok(thread)
+}
+
+/// Confines the calling thread to one processor.
+pub(crate) fn pin(cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    if cpu < CpuSet::MAX_CPU {
+        set.set(cpu);
+    }
+    sched_setaffinity(None, &set).map_err(|_| {
+        Error::invalid("the progress thread's CPU does not exist, or is outside this cpuset")
+    })
 }
 
 #[derive(Default)]
@@ -59,17 +81,16 @@ struct Progress {
     /// The spins in a row that found nothing, and the chances to spin that are still to be let go.
     misses: u32,
     abstain: u32,
+    /// How long it last stood back, on a core of its own.
+    deference: Duration,
+    parking: Option<Parking>,
 }
 
 impl Progress {
     fn turn(&mut self, endpoint: &Endpoint) {
         endpoint.set_attention(Attention::attend);
         let mut now = clock::now();
-        match endpoint.lease.review() {
-            Renewal::Polled => self.leased_until = now + LEASE,
-            Renewal::Ended => self.leased_until = now,
-            Renewal::None => {}
-        }
+        self.review_lease(endpoint, now);
         endpoint.take_news();
         endpoint.heed_board();
         if endpoint.mourning.swap(false, Ordering::SeqCst) {
@@ -84,7 +105,11 @@ impl Progress {
             let found = endpoint.receive(Pace::Thorough);
             endpoint.run_timers(now);
             let bulk = endpoint.send_all() || found.unattended;
-            busy = !leased && bulk && self.spin(endpoint);
+            busy = !leased && bulk && endpoint.own_cpu.is_none() && self.spin(endpoint);
+        }
+        if endpoint.own_cpu.is_some() {
+            self.work_shift(endpoint, now + SHIFT);
+            busy = true;
         }
         if !leased && !busy {
             endpoint.set_attention(Attention::nap);
@@ -94,6 +119,36 @@ impl Progress {
         let upkeep = endpoint.next_upkeep();
         let limit = if busy { Some(now) } else { leased.then_some(self.leased_until) };
         self.sleep(endpoint, endpoint.plan_sleep(limit.into_iter().chain(upkeep).min()));
+    }
+
+    fn review_lease(&mut self, endpoint: &Endpoint, now: Duration) {
+        match endpoint.lease.review() {
+            Renewal::Polled => {
+                self.deference = (2 * self.deference).clamp(DEFERENCE.0, DEFERENCE.1);
+                self.leased_until = now + endpoint.own_cpu.map_or(LEASE, |_| self.deference);
+            }
+            Renewal::Ended => (self.leased_until, self.deference) = (now, Duration::ZERO),
+            Renewal::None => self.deference = Duration::ZERO,
+        }
+    }
+
+    /// Polls until `end`, whenever the application does not.
+    fn work_shift(&mut self, endpoint: &Endpoint, end: Duration) {
+        loop {
+            let now = clock::now();
+            if now >= end {
+                // Several devices, or several processes, may have been given the same core.
+                return std::thread::yield_now();
+            }
+            if now < self.leased_until {
+                std::hint::spin_loop();
+            } else if endpoint.lease.is_renewed() {
+                self.review_lease(endpoint, now);
+            } else {
+                self.deference = Duration::ZERO;
+                endpoint.poll();
+            }
+        }
     }
 
     /// Stays awake while work keeps coming, for at most a lease. True if it is still coming then.
@@ -134,7 +189,9 @@ impl Progress {
         let mut fds =
             [PollFd::new(bell, PollFlags::IN), PollFd::new(&endpoint.watched, PollFlags::IN)];
         // An interruption, as by SIGCONT, is one more turn.
+        let parked = self.parking.as_ref().map(Parking::park);
         let _ = poll(&mut fds, timeout.as_ref());
+        drop(parked);
         if fds.iter().any(|fd| fd.revents().contains(PollFlags::NVAL)) {
             // The program has closed descriptors that were not its own. Doorbells are lost for good.
             std::thread::sleep(LEASE);

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use cordage_transport::{Completion, Guard, Lock, Slots, Status};
+use cordage_ring::BiasedLock;
+use cordage_transport::{Completion, Guard, Slots, Status};
 
 use super::{AsyncEvent, Reporter};
 use crate::error::{Error, Result};
@@ -43,7 +44,7 @@ struct Entries {
 
 #[derive(Debug)]
 pub(crate) struct Completions {
-    entries: Lock<Entries>,
+    entries: BiasedLock<Entries>,
     /// The queue's length, so that finding it empty takes no lock.
     len: AtomicU32,
     /// Counts the times that sleepers were woken. Those that have no bed sleep on it.
@@ -63,7 +64,8 @@ impl Completions {
         events: Reporter<AsyncEvent>,
     ) -> Self {
         // It grows to the depth in use, which keeps a large queue's working set small.
-        let entries = Lock::new(Entries { capacity: capacity as usize, ..Entries::default() });
+        let entries =
+            BiasedLock::new(Entries { capacity: capacity as usize, ..Entries::default() });
         Self { entries, len: 0.into(), wakes: 0.into(), timestamps, overwrite, channel, events }
     }
 
@@ -88,23 +90,50 @@ impl Completions {
             completion.timestamp = clock::nanos(clock::now());
         }
         let mut entries = self.entries.lock();
-        if (entries.queue.len() >= entries.capacity || entries.overrun)
-            && !self.make_room(&mut entries)
-        {
+        if !self.has_room(&mut entries) {
             return false;
         }
         *entries.queue.push() = (completion, receipt);
+        self.announce(entries, solicited || completion.status != Status::Success);
+        true
+    }
+
+    /// The same for receives that succeeded, and were not solicited. Returns how many there was room for.
+    #[inline(always)]
+    pub(crate) fn push_receives(&self, completions: impl Iterator<Item = Completion>) -> usize {
+        let timestamp = if self.timestamps { clock::nanos(clock::now()) } else { 0 };
+        let (mut entries, mut count) = (self.entries.lock(), 0);
+        for mut completion in completions {
+            if !self.has_room(&mut entries) {
+                break;
+            }
+            completion.timestamp = timestamp;
+            *entries.queue.push() = (completion, NO_RECEIPT);
+            count += 1;
+        }
+        if count > 0 {
+            self.announce(entries, false);
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn has_room(&self, entries: &mut Entries) -> bool {
+        entries.queue.len() < entries.capacity && !entries.overrun || self.make_room(entries)
+    }
+
+    /// Tells whoever waits that there are new completions.
+    #[inline(always)]
+    fn announce<'a>(&'a self, mut entries: Guard<'a, Entries>, urgent: bool) {
         self.len.store(entries.queue.len() as u32, Ordering::Relaxed);
         if entries.awaited {
             entries = self.wake(entries);
         }
-        let urgent = solicited || completion.status != Status::Success;
         if entries.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
             entries.armed = Armed::No;
             drop(entries);
             self.channel.report(|tag| tag);
         }
-        true
     }
 
     /// Wakes the sleepers, with the lock let go meanwhile, since they want it at once.

@@ -5,6 +5,7 @@ pub(crate) mod dial;
 mod injection;
 pub(crate) mod multicast;
 mod pair;
+pub(crate) mod remap;
 mod route;
 pub(crate) mod shared_receives;
 pub(crate) mod shortcut;

@@ -1,10 +1,10 @@
 //! A queue pair, as its endpoint holds it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
-use cordage_ring::Segment;
-use cordage_transport::{Attributes, Config, Lock, Mask, QueuePair, Service, State};
+use cordage_ring::{Segment, prefetch};
+use cordage_transport::{Attributes, Config, Lock, Mask, Operation, QueuePair, Service, State};
 
 use super::completions::Completions;
 use super::dial::Dial;
@@ -44,6 +44,10 @@ pub(crate) struct Pair {
     pub(crate) requests_first: AtomicBool,
     /// The time of its timer, or zero.
     pub(crate) due: AtomicU64,
+    /// Where its next SEND is likely to be written, and how far our view of the peer's memory last was
+    /// from the peer's addresses. They are only for prefetching.
+    pub(super) next_line: AtomicUsize,
+    pub(super) view_offset: AtomicUsize,
     /// Its public handles. Only an XRC target has several.
     pub(crate) handles: AtomicU32,
     destroyed: AtomicBool,
@@ -72,6 +76,8 @@ impl Pair {
             queued_on: 0.into(),
             requests_first: false.into(),
             due: 0.into(),
+            next_line: 0.into(),
+            view_offset: 0.into(),
             handles: 1.into(),
             destroyed: false.into(),
             memo: Lock::default(),
@@ -136,16 +142,36 @@ impl Pair {
         !Arc::ptr_eq(&self.inbox, &endpoint.inbox)
     }
 
+    /// Starts taking the line that a request is likely to write from the peer that polls it, so that
+    /// this overlaps the request's checks.
+    #[inline(always)]
+    pub(crate) fn aim(&self, operation: &Operation) {
+        let line = match operation {
+            Operation::Send => self.next_line.load(Ordering::Relaxed),
+            Operation::Write(at) => match self.view_offset.load(Ordering::Relaxed) {
+                0 => return,
+                offset => offset.wrapping_add(at.addr as usize),
+            },
+            _ => return,
+        };
+        prefetch::<true>(line as *const u8);
+    }
+
     /// Whether a frame from `source` can be from its peer.
     #[inline]
     pub(crate) fn hears(&self, endpoint: &Endpoint, source: EndpointId) -> bool {
         // Any process of an XRC domain answers for its target.
-        self.pinned.load(Ordering::Relaxed) == source.get()
+        self.is_pinned_to(source)
             || matches!(self.service(), Service::Ud | Service::XrcSend)
             || self
                 .record()
                 .connection()
                 .is_some_and(|to| self.pin(endpoint, to.peer_qp) == Some(source))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_pinned_to(&self, endpoint: EndpointId) -> bool {
+        self.pinned.load(Ordering::Relaxed) == endpoint.get()
     }
 
     /// The endpoint of the connected peer, whose number is `peer_qp`.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cordage_transport::{Delivery, Destination, Service};
 
 use super::Pair;
-use super::shortcut::Streak;
+use super::shortcut::{Consent, Streak};
 use crate::endpoint::{Endpoint, Peer};
 use cordage_link::EndpointId;
 use cordage_link::calls::Backlog;
@@ -13,7 +13,7 @@ use cordage_link::calls::Backlog;
 #[derive(Default)]
 pub(crate) struct Route {
     /// The last destination, and the endpoint that has it.
-    to: Option<(Destination, Arc<Peer>)>,
+    pub(super) to: Option<(Destination, Arc<Peer>)>,
     /// The connected peer's endpoint had ended before it was ever reached.
     orphaned: bool,
     /// How much had been written to the link at the last mark.
@@ -21,6 +21,7 @@ pub(crate) struct Route {
     /// The sequence number that was overdue when the daemon was last asked, and its answer.
     overdue: Option<Box<(u64, Backlog)>>,
     pub(super) streak: Streak,
+    pub(super) consent: Option<Consent>,
     /// The members that have been given the multicast datagram now being sent.
     pub(super) served: Vec<EndpointId>,
 }
@@ -46,6 +47,7 @@ impl Route {
 
     #[inline(never)]
     fn look_up(&mut self, endpoint: &Endpoint, pair: &Pair, to: Destination) -> Option<()> {
+        self.consent = None;
         let id = owner(endpoint, pair, to)?;
         let peer = match self.to.take() {
             Some((_, peer)) if peer.id == id && !peer.is_gone() => Some(peer),

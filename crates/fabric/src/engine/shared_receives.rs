@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use cordage_transport::{Lock, Receive, ReceiveQueue};
+use cordage_ring::BiasedLock;
+use cordage_transport::{Receive, ReceiveQueue};
 
 use super::completions::Completions;
 use super::{AsyncEvent, Reporter};
@@ -16,7 +17,7 @@ pub(crate) struct Posted {
 
 #[derive(Debug)]
 pub(crate) struct SharedReceives {
-    pub(crate) posted: Lock<Posted>,
+    pub(crate) posted: BiasedLock<Posted>,
     pub(crate) domain: u32,
     pub(crate) events: Reporter<AsyncEvent>,
     /// For XRC, its XRC domain and where its completions go.

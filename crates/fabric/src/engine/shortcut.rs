@@ -8,7 +8,7 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
-use cordage_transport::{Access, Host, Remote, Service, Transfer};
+use cordage_transport::{Access, Host, Mtu, Service, Transfer};
 use rustix::process::Pid;
 
 use super::Turn;
@@ -17,7 +17,7 @@ use crate::endpoint::Endpoint;
 use crate::endpoint::Peer;
 use crate::memory::guarded;
 use crate::memory::keys::{self, Grant};
-use crate::memory::mappable::Origin;
+use crate::memory::mappable::{Mapped, Origin};
 use cordage_link::clock;
 use cordage_link::inbox::{Extra, Inbox, SharedGrant};
 
@@ -38,6 +38,18 @@ pub(super) struct Streak {
     ended: u64,
     reaped: u32,
     len: u8,
+}
+
+/// What the target's record last said. Its line moves with every request of the target's own, so it is
+/// read again only after a revocation, or after a request that went by the link.
+#[derive(Clone, Copy)]
+pub(super) struct Consent {
+    /// The target's count of revocations, and the sequence number that it expected.
+    when: (u32, u32),
+    record: u32,
+    domain: u32,
+    access: Access,
+    mtu: Mtu,
 }
 
 /// Copies between `local` and the target's `remote`. A write's tail goes last, as a piece of its own.
@@ -96,6 +108,7 @@ unsafe fn copy_pieces(
 ///
 /// # Safety
 /// The device must be allowed to read the source, and to write the destination.
+#[inline(always)]
 unsafe fn copy_mapped(local: *mut u8, remote: *mut u8, len: usize, write: bool) -> bool {
     // SAFETY: the caller's promise.
     let copied = unsafe {
@@ -131,6 +144,14 @@ fn published(inbox: &Inbox, key: u32) -> Option<Grant> {
     Grant::shown(entry(inbox, key)?, key)
 }
 
+/// A request, and whom it is for.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    peer: &'a Peer,
+    inbox: &'a Inbox,
+    transfer: &'a Transfer<'a>,
+}
+
 /// Where a target's bytes are, for the initiator.
 #[derive(Clone, Copy)]
 enum Way {
@@ -138,8 +159,8 @@ enum Way {
     Kernel(Pid),
 }
 
-/// Shows a region to initiators, if there is room to.
-pub(crate) fn publish(endpoint: &Endpoint, key: u32, grant: &Grant) {
+/// Shows a region to initiators, if there is room to, with the memory file that holds it or a part of it.
+pub(crate) fn publish(endpoint: &Endpoint, key: u32, grant: &Grant, origin: Option<Origin>) {
     let (inbox, index) = (&endpoint.inbox, keys::index(key) as usize);
     let wanted = endpoint.cookie.is_some()
         && grant.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_READ);
@@ -152,7 +173,7 @@ pub(crate) fn publish(endpoint: &Endpoint, key: u32, grant: &Grant) {
         }
         inbox.head.key_count.fetch_max(end as u32, Ordering::AcqRel);
     }
-    Origin::show(endpoint.allocations.holding(grant), entry);
+    Origin::show(origin, entry);
     grant.show(entry, key);
 }
 
@@ -168,9 +189,18 @@ pub(crate) fn revoke(endpoint: &Endpoint, key: u32) {
     }
 }
 
+/// Ends the plain copies through a key, which stands.
+pub(crate) fn unmap(endpoint: &Endpoint, key: u32) {
+    if published(&endpoint.inbox, key).is_some() {
+        endpoint.inbox.keys[keys::index(key) as usize].token.store(0, Ordering::Relaxed);
+        await_copies(endpoint, |_, through| through == key);
+    }
+}
+
 /// Waits for the copies that live initiators have announced through a queue pair and key that `affected`
 /// picks. Later ones see what the caller has just revoked.
 pub(crate) fn await_copies(endpoint: &Endpoint, affected: impl Fn(u32, u32) -> bool) {
+    endpoint.inbox.head.revocations.fetch_add(2, Ordering::SeqCst);
     fence(Ordering::SeqCst);
     for (lane, initiator) in endpoint.inbox.senders() {
         let announcement = &endpoint.inbox.head.copying[lane];
@@ -194,20 +224,31 @@ pub(crate) fn await_copies(endpoint: &Endpoint, affected: impl Fn(u32, u32) -> b
 }
 
 impl Turn<'_> {
+    #[inline(always)]
     pub(super) fn take_shortcut(&self, route: &mut Route, transfer: &Transfer<'_>) -> bool {
-        let streak = route.streak;
-        let Some(peer) = route.resolve(self.endpoint, self.pair, transfer.to) else { return false };
-        let (Some(door), ..=1) = (peer.neighbour.get(), transfer.list.len()) else { return false };
-        let inbox = &door.inbox;
-        if entry(inbox, transfer.remote.key).and_then(Origin::shown).is_some()
-            && transfer.len <= MAX_MAPPED_LEN
-            && self.announce(peer, inbox, Way::Mapped, transfer).is_some()
-        {
-            return true;
+        if route.resolve(self.endpoint, self.pair, transfer.to).is_none() {
+            return false;
         }
+        let Route { to: Some((_, peer)), consent, streak, .. } = route else { return false };
+        let (Some(door), ..=1) = (peer.neighbour.get(), transfer.list.len()) else { return false };
+        let target = Target { peer, inbox: &door.inbox, transfer };
+        entry(target.inbox, transfer.remote.key).and_then(Origin::shown).is_some()
+            && transfer.len <= MAX_MAPPED_LEN
+            && self.announce(target, consent, Way::Mapped).is_some()
+            || !transfer.plain && self.ask_kernel(target, consent, streak)
+    }
+
+    #[inline(never)]
+    fn ask_kernel(
+        &self,
+        target: Target<'_>,
+        consent: &mut Option<Consent>,
+        streak: &mut Streak,
+    ) -> bool {
+        let peer = target.peer;
         let distrusted_until = peer.passive_until.load(Ordering::Relaxed);
         let attended = peer.may_be_attended();
-        if attended && distrusted_until == 0 || transfer.len > MAX_LEN {
+        if attended && distrusted_until == 0 || target.transfer.len > MAX_LEN {
             return false;
         }
         let now = clock::nanos(clock::now());
@@ -217,90 +258,97 @@ impl Turn<'_> {
         let continues =
             streak.reaped == self.reaped() && now < streak.ended + clock::nanos(BACK_TO_BACK);
         let len = if continues { streak.len + 1 } else { 0 };
-        let process = || *peer.process.get_or_init(|| find_process(inbox));
-        let copy = |process| self.announce(peer, inbox, Way::Kernel(process), transfer);
+        let process = || *peer.process.get_or_init(|| find_process(target.inbox));
+        let copy = |process| self.announce(target, consent, Way::Kernel(process));
         let copied = len < STREAM && process().and_then(copy).is_some();
         if copied {
-            route.streak = Streak { ended: clock::nanos(clock::now()), reaped: self.reaped(), len };
+            *streak = Streak { ended: clock::nanos(clock::now()), reaped: self.reaped(), len };
         }
         copied
     }
 
-    fn announce(
-        &self,
-        peer: &Peer,
-        inbox: &Inbox,
-        way: Way,
-        transfer: &Transfer<'_>,
-    ) -> Option<()> {
+    #[inline(always)]
+    fn announce(&self, target: Target<'_>, consent: &mut Option<Consent>, way: Way) -> Option<()> {
+        let Target { peer, inbox, transfer } = target;
         let announcement = &inbox.head.copying[*peer.direct_lane.get()?];
+        // The lock also gives this thread the announcement.
+        let mut mapped = peer.mapped.try_lock()?;
         let word = u64::from(transfer.to.qp) << 32 | u64::from(transfer.remote.key);
-        announcement.compare_exchange(0, word, Ordering::SeqCst, Ordering::Relaxed).ok()?;
+        announcement.store(word, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        let copied = self.check_and_copy(peer, inbox, way, transfer);
+        let when = (inbox.head.revocations.load(Ordering::Acquire), transfer.psn);
+        if !consent.is_some_and(|consent| consent.when == when && when.0 != 0) {
+            *consent = self.read_consent(target, when);
+        }
+        let copied = consent.and_then(|consent| self.copy(target, consent, way, &mut mapped));
         announcement.store(0, Ordering::Release);
         copied
     }
 
-    fn check_and_copy(
+    #[inline(never)]
+    fn read_consent(&self, target: Target<'_>, when: (u32, u32)) -> Option<Consent> {
+        let Target { inbox, transfer, .. } = target;
+        let (record, connection) = inbox.connected(transfer.to.qp, self.pair.number())?;
+        let is_ours = connection.service == Service::Rc
+            && record.peer_lid.load(Ordering::Relaxed) == self.pair.machine.config().lid.into()
+            && record.standing_ack() == Some(transfer.psn);
+        let mut access = connection.access;
+        if connection.max_peer_reads == 0 {
+            access.remove(Access::REMOTE_READ);
+        }
+        let (domain, mtu) = (record.domain.load(Ordering::Relaxed), connection.mtu);
+        let record = inbox.record_index(transfer.to.qp)? as u32;
+        is_ours.then_some(Consent { when, record, domain, access, mtu })
+    }
+
+    #[inline(always)]
+    fn copy(
         &self,
-        peer: &Peer,
-        inbox: &Inbox,
+        Target { inbox, transfer, .. }: Target<'_>,
+        consent: Consent,
         way: Way,
-        transfer: &Transfer<'_>,
+        mapped: &mut Mapped,
     ) -> Option<()> {
         let Transfer { remote, need, len, .. } = *transfer;
-        let (record, connection) = inbox.connected(transfer.to.qp, self.pair.number())?;
         let write = need == Access::REMOTE_WRITE;
-        let allowed = connection.service == Service::Rc
-            && connection.access.contains(need)
-            && (write || connection.max_peer_reads > 0)
-            && (connection.mtu == transfer.mtu || len <= connection.mtu.min(transfer.mtu).bytes())
-            && record.peer_lid.load(Ordering::Relaxed) == self.pair.machine.config().lid.into()
-            && record.standing_ack() == Some(transfer.psn)
+        let allowed = consent.access.contains(need)
+            && (consent.mtu == transfer.mtu || len <= consent.mtu.min(transfer.mtu).bytes())
             && !inbox.head.faults.is_on()
             && !inbox.head.pulse.has_stopped();
-        let grant = published(inbox, remote.key).filter(|_| allowed)?;
-        let address = grant
-            .locate(record.domain.load(Ordering::Relaxed), remote.addr, len.into(), need)
-            .ok()?;
+        let entry = entry(inbox, remote.key).filter(|_| allowed)?;
+        let grant = Grant::shown(entry, remote.key)?;
+        let address = grant.locate(consent.domain, remote.addr, len.into(), need).ok()?;
+        let record = inbox.records().get(consent.record as usize)?;
 
-        let run = |local| {
-            // SAFETY: a READ's destination is under a standing key that allows local writes, and the
-            // target's key stands until the announcement is withdrawn.
-            let plainly = |theirs| unsafe { copy_mapped(local, theirs, len as usize, write) };
-            let mapped = || {
-                let origin = Origin::shown(entry(inbox, remote.key)?)?;
-                let owner = (inbox.head.pid.load(Ordering::Relaxed), origin);
-                peer.mapped.with(owner, (address, len as usize), plainly)
-            };
-            Ok(match way {
-                Way::Mapped => mapped() == Some(true),
-                // SAFETY: as above.
-                Way::Kernel(process) => unsafe {
-                    copy(process, local, address, len as usize, write)
-                },
-            })
-        };
-        let copied = match transfer.list {
+        let local = match transfer.list {
             [piece] => {
                 let need = if write { Access::empty() } else { Access::LOCAL_WRITE };
-                let (scope, at) = (
-                    self.scope(self.pair.machine.config().domain),
-                    Remote { addr: piece.addr, key: piece.key },
-                );
-                self.endpoint.keys.with(scope, at, len as usize, need, run)
+                let (domain, grant) =
+                    (self.pair.machine.config().domain, self.endpoint.keys.region(piece.key)?);
+                grant.locate(domain, piece.addr, len.into(), need).ok()? as *mut u8
             }
-            _ if write => run(transfer.inline.as_ptr().cast_mut()),
+            _ if write => transfer.inline.as_ptr().cast_mut(),
             _ => return None,
         };
-        (copied == Ok(true)).then(|| {
+        // SAFETY: a READ's destination is under a key that allows local writes, which stands while the
+        // requester is locked. The target's key stands until the announcement is withdrawn.
+        let copied = unsafe {
+            match way {
+                Way::Mapped => {
+                    let owner = (inbox.head.pid.load(Ordering::Relaxed), Origin::shown(entry)?);
+                    let theirs = mapped.find(owner, (address, len as usize))?;
+                    let offset = theirs.addr().wrapping_sub(remote.addr as usize);
+                    self.pair.view_offset.store(offset, Ordering::Relaxed);
+                    copy_mapped(local, theirs, len as usize, write)
+                }
+                Way::Kernel(process) => copy(process, local, address, len as usize, write),
+            }
+        };
+        copied.then(|| {
             self.pair.record().count(Extra::Shortcuts as usize, 1);
             record.count(Extra::Served as usize, 1);
-            record.count(
-                if write { Extra::BytesAccepted } else { Extra::BytesReturned } as usize,
-                len.into(),
-            );
+            let bytes = if write { Extra::BytesAccepted } else { Extra::BytesReturned };
+            record.count(bytes as usize, len.into());
         })
     }
 }

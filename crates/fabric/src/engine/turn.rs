@@ -123,8 +123,9 @@ impl<'a> Turn<'a> {
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Sent {
         let speaks = len > 0 || header.op().is_some_and(|op| op.is_request());
-        let spoken = &self.endpoint.spoken;
-        spoken.store(spoken.load(Ordering::Relaxed).wrapping_add(speaks.into()), Ordering::Relaxed);
+        if speaks {
+            self.endpoint.note_spoken();
+        }
         let mut sending = peer.sending.lock();
         // An acknowledgement is too small to be unfair.
         let makes_way =
@@ -190,14 +191,16 @@ impl Memory for Turn<'_> {
 
     #[inline(always)]
     fn read(&self, domain: u32, at: Remote, need: Access, into: Space<'_>) -> Result<(), Denied> {
-        // SAFETY: a standing key grants the source, and the space is ours to write.
-        let copy = |from: *mut u8| unsafe {
-            guarded::copy_or_stream(into.as_ptr(), from, into.len(), into.is_streaming())
-        };
-        let copied = self.with_memory(domain, at, into.len(), need, copy);
-        // A READ of data sees all that came before a flag which an earlier READ has seen.
-        std::sync::atomic::fence(Ordering::Acquire);
-        copied
+        let (to, len, streaming) = (into.as_ptr(), into.len(), into.is_streaming());
+        self.with_memory(
+            domain,
+            at,
+            len,
+            need,
+            #[inline(always)]
+            // SAFETY: a standing key grants the source, and the space is ours to write.
+            move |from| unsafe { guarded::copy_or_stream(to, from, len, streaming) },
+        )
     }
 
     #[inline(always)]
@@ -205,9 +208,15 @@ impl Memory for Turn<'_> {
         if from.is_empty() {
             return Ok(());
         }
-        // SAFETY: a standing key grants the destination, and the bytes are readable.
-        let copy = |to| unsafe { guarded::copy_in_order(to, from.as_ptr(), from.len()) };
-        self.with_memory(domain, at, from.len(), need, copy)
+        self.with_memory(
+            domain,
+            at,
+            from.len(),
+            need,
+            #[inline(always)]
+            // SAFETY: a standing key grants the destination, and the bytes are readable.
+            move |to| unsafe { guarded::copy_in_order(to, from.as_ptr(), from.len()) },
+        )
     }
 
     fn atomic(&self, domain: u32, at: Remote, need: Access, atomic: Atomic) -> Result<u64, Denied> {
@@ -251,6 +260,28 @@ impl Host for Turn<'_> {
             false => self.send_plainly(route, header, len, fill),
             true => self.send_under_rules(route, header, len, fill),
         }
+    }
+
+    #[inline(always)]
+    fn send_at_once(
+        &self,
+        route: &mut Route,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
+    ) -> bool {
+        // An RC queue pair's route has one destination, unless a port has redirected it.
+        let peer = route.to.as_ref().filter(|(to, peer)| to.qp == header.qp && !peer.is_gone());
+        let Some((_, peer)) = peer else { return false };
+        let mut sending = peer.sending.lock();
+        if sending.closing || !sending.waiting.is_empty() {
+            return false;
+        }
+        let Some(next_line) = sending.link.push_at_once(header, len, fill) else { return false };
+        self.pair.next_line.store(next_line, Ordering::Relaxed);
+        self.endpoint.note_spoken();
+        self.endpoint.wake_reader(peer, &mut sending);
+        true
     }
 
     fn send_offered(&self, route: &mut Route, header: &Header, range: (Remote, usize)) -> Sent {
@@ -382,6 +413,12 @@ impl Host for Turn<'_> {
                 self.endpoint.xrc.complete(srq, self.pair.queues.xrc_domain, completion, solicited)
             }
         }
+    }
+
+    #[inline(always)]
+    fn complete_receives(&self, completions: impl Iterator<Item = Completion>) -> usize {
+        let Some(queue) = &self.pair.queues.receives else { return 0 };
+        queue.push_receives(completions)
     }
 
     fn event(&self, event: Event) {

@@ -124,6 +124,10 @@ impl Fabric {
 
     /// Checks that a process could join now with these options, and returns the mode that it would get.
     pub fn check(&self, options: &Options) -> Result<Mode> {
+        if let Some(cpu) = options.progress_cpu {
+            let trial = std::thread::Builder::new().spawn(move || crate::endpoint::pin(cpu))?;
+            trial.join().unwrap_or(Ok(()))?;
+        }
         match &self.home {
             Home::Embedded(folder) => {
                 let Joined { id, door, mode, lifeline: _held, .. } = self.join(options)?;

@@ -51,19 +51,46 @@ pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
 ///
 /// # Safety
 /// As for [`copy`].
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn copy_or_stream(
     to: *mut u8,
     from: *const u8,
     len: usize,
     streaming: bool,
 ) -> Result<(), Denied> {
+    if len == 8 {
+        // SAFETY: the caller's promise.
+        return unsafe { move_once(to, from, len) };
+    }
     #[cfg(target_arch = "x86_64")]
     let wide = len > 64 && std::is_x86_feature_detected!("avx2");
     #[cfg(not(target_arch = "x86_64"))]
     let wide = false;
     // SAFETY: the caller's promise.
     outcome(unsafe { cordage_guarded_copy(to, from, len, u8::from(wide) << u8::from(streaming)) })
+}
+
+/// One load and one store, of 1, 4 or 8 bytes.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+unsafe fn move_once(to: *mut u8, from: *const u8, len: usize) -> Result<(), Denied> {
+    let faulted;
+    // SAFETY: the caller's promise. The routine changes only these two registers, so the caller need
+    // not save the others.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "call {}", sym cordage_guarded_move,
+            in("rdi") to, in("rsi") from, in("rdx") len, out("eax") faulted, out("rcx") _,
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        {
+            faulted = cordage_guarded_move(to, from, len);
+        }
+    }
+    outcome(faulted)
 }
 
 /// How many bytes at the end of a write are stored last, and at once. Programs watch the last byte, or
@@ -78,7 +105,7 @@ pub(crate) fn tail_len(address: u64, len: usize) -> usize {
 ///
 /// # Safety
 /// As for [`copy`].
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn copy_in_order(to: *mut u8, from: *const u8, len: usize) -> Result<(), Denied> {
     let tail = tail_len(to as u64, len);
     let body = len - tail;
@@ -88,7 +115,7 @@ pub(crate) unsafe fn copy_in_order(to: *mut u8, from: *const u8, len: usize) -> 
             copy(to, from, body)?;
         }
         fence(Ordering::Release);
-        outcome(cordage_guarded_move(to.wrapping_add(body), from.wrapping_add(body), tail))
+        move_once(to.wrapping_add(body), from.wrapping_add(body), tail)
     }
 }
 

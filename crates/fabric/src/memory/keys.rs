@@ -133,6 +133,7 @@ impl Keys {
     }
 
     /// Checks an access by the queue pair `qp`, and runs `touch` on its address while the key stands.
+    #[cold]
     #[inline(never)]
     pub(crate) fn with<R>(
         &self,

@@ -6,8 +6,8 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
 
 use cordage_link::inbox::SharedGrant;
 use cordage_ring::fork::Generation;
@@ -16,14 +16,50 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::{self, Errno};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use rustix::process::{Resource, getrlimit};
+
 use super::keys::Grant;
 use crate::error::{Error, Result};
 
 /// The allocations of one peer that stay mapped.
-const KEPT: usize = 64;
+pub(super) const KEPT: usize = 64;
+
+pub(super) const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+const PREFIX: &str = "cordage-";
 
 fn name(token: u64) -> String {
-    format!("cordage-{token:016x}")
+    format!("{PREFIX}{token:016x}")
+}
+
+/// The token of a file that `/proc` shows as `path`.
+pub(super) fn token_in(path: &str) -> Option<u64> {
+    let token = path.strip_prefix("/memfd:")?.strip_prefix(PREFIX)?.strip_suffix(" (deleted)")?;
+    u64::from_str_radix(token, 16).ok()
+}
+
+/// Makes a memory file of `len` bytes that cannot change its size, and returns it with its token.
+pub(super) fn create(len: usize) -> Result<(OwnedFd, u64)> {
+    // Going beyond the limit raises a signal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+        return Err(Error::full("the limit on a file's size"));
+    }
+    let token = cordage_ring::process::random_word()? | 1;
+    let file = fs::memfd_create(name(token), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SEALS)?;
+    Ok((file, token))
+}
+
+/// Frees a memory file's pages. Peers may keep it mapped for long, and are not to keep those.
+pub(super) fn empty(file: BorrowedFd<'_>, len: usize) {
+    let all = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let _ = fs::fallocate(file, all, 0, len as u64);
+}
+
+/// How much address space a view of a file takes. The odd excess tells it from a program's remapped pages,
+/// which a process that is its own peer has too.
+pub(super) fn view_len(len: usize) -> usize {
+    len + 3 * rustix::param::page_size()
 }
 
 struct Mapping {
@@ -40,7 +76,8 @@ impl Mapping {
     fn new(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), view_len(len), access, MapFlags::SHARED, file, 0)? };
         Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
     }
 
@@ -49,8 +86,7 @@ impl Mapping {
         let theirs = format!("/proc/{process}/fd/{}", origin.descriptor);
         let place = fs::open(theirs, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
         let ours = format!("/proc/thread-self/fd/{}", place.as_raw_fd());
-        let expected = format!("/memfd:{} (deleted)", name(origin.token));
-        if fs::readlink(&ours, []).ok()?.as_bytes() != expected.as_bytes() {
+        if token_in(fs::readlink(&ours, []).ok()?.to_str().ok()?) != Some(origin.token) {
             return None;
         }
         let file = fs::open(ours, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).ok()?;
@@ -58,7 +94,7 @@ impl Mapping {
         let mapping = Self::new(file.as_fd(), len).ok()?;
         for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
             // SAFETY: the range is our mapping, and neither advice changes its contents.
-            unsafe { mm::madvise(mapping.start.as_ptr().cast(), len, advice).ok()? };
+            unsafe { mm::madvise(mapping.start.as_ptr().cast(), view_len(len), advice).ok()? };
         }
         Some(mapping)
     }
@@ -72,17 +108,17 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: it is our mapping, and every reference into it borrowed from `self`.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), view_len(self.len)) };
     }
 }
 
 /// An allocation, as its owner's peers are told of it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Origin {
-    token: u64,
-    descriptor: u32,
+    pub(super) token: u64,
+    pub(super) descriptor: u32,
     /// Its address in the owner.
-    base: u64,
+    pub(super) base: u64,
 }
 
 impl Origin {
@@ -113,12 +149,10 @@ pub(crate) struct Allocations(Arc<Lock<Vec<(Origin, u64)>>>);
 impl Allocations {
     /// Makes `len` zeroed bytes.
     pub(crate) fn allocate(&self, len: usize) -> Result<Allocation> {
-        let (token, len) = (cordage_ring::process::random_word()? | 1, len.max(1));
-        let file = fs::memfd_create(name(token), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let len = len.max(1);
         // A memory file may be of any size, so the kernel is asked whether it would promise as much.
         Vec::<u8>::new().try_reserve_exact(len).map_err(|_| Error::full("memory"))?;
-        fs::ftruncate(&file, len as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let (file, token) = create(len)?;
         let mapping = Mapping::new(file.as_fd(), len)?;
         let (descriptor, base) = (file.as_raw_fd() as u32, mapping.start.addr().get() as u64);
         let origin = Origin { token, descriptor, base };
@@ -156,51 +190,43 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         if !self.generation.is_inherited() {
             self.all.0.lock().retain(|(origin, _)| *origin != self.origin);
-            // Peers may keep it mapped for long, and are not to keep its pages.
-            let all = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = fs::fallocate(&self.file, all, 0, self.mapping.len as u64);
+            empty(self.file.as_fd(), self.mapping.len);
         }
     }
 }
 
 /// A peer's allocations that this process has tried to map, by token and oldest first.
 #[derive(Default)]
-pub(crate) struct Mapped(RwLock<Vec<(u64, Option<Mapping>)>>);
+pub(crate) struct Mapped(Vec<(u64, Option<Mapping>)>);
 
 impl Mapped {
-    /// Runs `touch` on our view of `len` bytes at `address` in the peer, unless there can be none.
-    pub(crate) fn with<R>(
-        &self,
+    /// Our view of `len` bytes at `address` in the peer, unless there can be none. It lasts until the
+    /// next call.
+    #[inline(always)]
+    pub(crate) fn find(
+        &mut self,
         (process, origin): (u32, Origin),
         (address, len): (u64, usize),
-        touch: impl FnOnce(*mut u8) -> R,
-    ) -> Option<R> {
-        loop {
-            let known = self.0.read().unwrap_or_else(PoisonError::into_inner);
-            if let Some((_, mapping)) = known.iter().find(|(token, _)| *token == origin.token) {
-                let offset = usize::try_from(address.wrapping_sub(origin.base)).ok()?;
-                let bytes = mapping.as_ref()?.bytes().get(offset..)?.get(..len)?;
-                return Some(touch(bytes.as_ptr().cast_mut().cast()));
-            }
-            drop(known);
-            self.add(process, origin);
-        }
+    ) -> Option<*mut u8> {
+        let known = self.0.iter().position(|(token, _)| *token == origin.token);
+        let place = known.unwrap_or_else(|| self.add(process, origin));
+        let offset = usize::try_from(address.wrapping_sub(origin.base)).ok()?;
+        let bytes = self.0[place].1.as_ref()?.bytes().get(offset..)?.get(..len)?;
+        Some(bytes.as_ptr().cast_mut().cast())
     }
 
     #[cold]
-    fn add(&self, process: u32, origin: Origin) {
-        let mut known = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        if known.iter().all(|(token, _)| *token != origin.token) {
-            if known.len() == KEPT {
-                known.remove(0);
-            }
-            known.push((origin.token, Mapping::of_peer(process, origin)));
+    fn add(&mut self, process: u32, origin: Origin) -> usize {
+        if self.0.len() == KEPT {
+            self.0.remove(0);
         }
+        self.0.push((origin.token, Mapping::of_peer(process, origin)));
+        self.0.len() - 1
     }
 
     /// Lets go of the memory of a peer that has ended.
-    pub(crate) fn clear(&self) {
-        self.0.write().unwrap_or_else(PoisonError::into_inner).clear();
+    pub(crate) fn clear(&mut self) {
+        self.0.clear();
     }
 }
 
@@ -216,7 +242,7 @@ mod tests {
         let read = |origin, offset, len| {
             let range = (memory.origin.base.wrapping_add_signed(offset), len);
             // SAFETY: at least one byte is mapped there, and nothing writes it meanwhile.
-            Mapped::default().with((std::process::id(), origin), range, |at| unsafe { *at })
+            Mapped::default().find((std::process::id(), origin), range).map(|at| unsafe { *at })
         };
         assert_eq!(read(memory.origin, 99, 1), Some(7));
         assert_eq!([read(memory.origin, 99, 2), read(memory.origin, -1, 1)], [None; 2]);

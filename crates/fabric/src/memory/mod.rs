@@ -4,5 +4,6 @@ pub mod fault;
 pub(crate) mod guarded;
 pub(crate) mod keys;
 pub(crate) mod mappable;
+pub(crate) mod remap;
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,7 @@
 
 mod acknowledge;
 mod diagnose;
+mod direct;
 mod offer;
 mod plain;
 mod post;

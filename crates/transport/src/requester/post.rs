@@ -75,8 +75,10 @@ impl<R: Default> Requester<R> {
         host: &impl Host<Route = R>,
         request: &SendRequest<'_>,
     ) -> Result<(), Refusal> {
-        self.post(qp, host, request)?;
-        self.transmit(qp, host);
+        if !self.post_direct(qp, host, request) {
+            self.post(qp, host, request)?;
+            self.transmit(qp, host);
+        }
         Ok(())
     }
 

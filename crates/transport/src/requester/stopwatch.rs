@@ -31,6 +31,17 @@ impl Stopwatch {
         }
     }
 
+    /// Whether the next request is not one to time.
+    #[inline(always)]
+    pub(super) fn may_skip(&self) -> bool {
+        self.skipped < self.stride
+    }
+
+    #[inline(always)]
+    pub(super) fn skip(&mut self) {
+        self.skipped += 1;
+    }
+
     #[cold]
     fn start(&mut self, now: Duration, ordinal: u32) {
         let since = now.saturating_sub(self.started).as_nanos().max(1);

@@ -133,6 +133,7 @@ impl<R: Default> Requester<R> {
                     len: work.len,
                     list: if work.inline.is_empty() { work.list.pieces() } else { &[] },
                     inline: &work.inline,
+                    plain: false,
                 };
                 host.shortcut(&mut self.route, &transfer).then_some(Ok(()))
             }

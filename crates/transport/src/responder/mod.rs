@@ -172,6 +172,12 @@ impl<R: Default> Responder<R> {
         Ok(())
     }
 
+    #[inline(always)]
+    pub(crate) fn try_post(&mut self, id: u64, piece: Sge) -> bool {
+        !matches!(self.state, State::Reset | State::Error)
+            && self.receives.post(id, &[piece]).is_ok()
+    }
+
     #[inline(never)]
     pub(crate) fn receive(
         &mut self,

@@ -177,6 +177,9 @@ impl End {
     }
 
     pub fn submit(&self, request: SendRequest<'_>) -> Result<(), Refusal> {
+        if request.id % 2 == 1 && self.qp.try_post_send(&self.host, &request) {
+            return Ok(());
+        }
         self.qp.post_send(&self.host, &request)
     }
 
@@ -243,6 +246,22 @@ impl End {
     pub fn accept(&self, frame: &Frame) {
         let owed = self.qp.receive(&self.host, &frame.header, frame.payload.as_slice().into());
         self.owed.set(self.owed.get().max(owed));
+    }
+
+    /// Takes the small SENDs at the front of a link together.
+    pub fn accept_run(&self, link: &mut std::collections::VecDeque<Frame>) -> usize {
+        struct Run<'a>(&'a mut std::collections::VecDeque<Frame>);
+        impl frame::Frames for Run<'_> {
+            fn first(&mut self) -> Option<(frame::Header, cordage_ring::Bytes<'_>)> {
+                self.0.front().map(|frame| (frame.header, frame.payload.as_slice().into()))
+            }
+            fn skip(&mut self) {
+                self.0.pop_front();
+            }
+        }
+        let (count, owed) = self.qp.receive_run::<4>(&self.host, &mut Run(link));
+        self.owed.set(self.owed.get().max(owed));
+        count
     }
 
     /// Acknowledges only if the queue pair said that it has to, as a real host does.

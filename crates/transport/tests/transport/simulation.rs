@@ -42,6 +42,9 @@ impl Faults {
         }
         if !random.random_bool(self.loss) {
             to.accept(&frame);
+            if frame.serial % 2 == 0 {
+                to.accept_run(&mut link);
+            }
         }
     }
 }

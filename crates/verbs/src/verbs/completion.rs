@@ -112,7 +112,21 @@ pub fn arm(cq: Handle<Cq>, solicited_only: c_int) -> Result<()> {
 }
 
 #[inline(always)]
-pub unsafe fn poll(cq: Handle<Cq>, max: c_int, mut into: *mut ibv_wc) -> Result<c_int> {
+pub unsafe fn poll(cq: Handle<Cq>, max: c_int, into: *mut ibv_wc) -> Result<c_int> {
+    // SAFETY: the caller's promise, which includes room for one.
+    unsafe {
+        match max == 1
+            && !into.is_null()
+            && cq.queue.try_poll_with(1, |it| into.write(to_c(it))) == 1
+        {
+            true => Ok(1),
+            false => poll_any(cq, max, into),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn poll_any(cq: Handle<Cq>, max: c_int, mut into: *mut ibv_wc) -> Result<c_int> {
     require(max == 0 || (max > 0 && !into.is_null()), INVALID)
         .because("the count is negative, or the array is null")?;
     let count = cq.queue.poll_with(max as usize, |completion| {

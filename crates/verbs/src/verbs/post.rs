@@ -43,6 +43,24 @@ pub unsafe fn receive(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
+        if let Some(c) = first.as_ref().filter(|c| c.next.is_null() && c.num_sge == 1)
+            && let (Some(piece), None) = (c.sg_list.cast::<Sge>().as_ref(), &qp.role)
+            && qp.pair.try_post_receive(c.wr_id, *piece)
+        {
+            return Ok(());
+        }
+        receive_any(qp, first, bad)
+    }
+}
+
+#[inline(never)]
+unsafe fn receive_any(
+    qp: Handle<Qp>,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
         chain(first, bad, |c| {
             let list = pieces(c.sg_list, c.num_sge as usize)?;
             match &qp.role {
@@ -71,6 +89,55 @@ pub unsafe fn receive_shared(
 
 #[inline(always)]
 pub unsafe fn send(
+    qp: Handle<Qp>,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(c) = first.as_ref().filter(|c| c.next.is_null() && c.num_sge == 1)
+            && let Some(piece) = c.sg_list.cast::<Sge>().as_ref()
+            && match (c.opcode, c.send_flags & IBV_SEND_INLINE != 0) {
+                (IBV_WR_SEND, false) => try_send::<IBV_WR_SEND, false>(&qp, c, piece),
+                (IBV_WR_SEND, true) => try_send::<IBV_WR_SEND, true>(&qp, c, piece),
+                (IBV_WR_RDMA_WRITE, false) => try_send::<IBV_WR_RDMA_WRITE, false>(&qp, c, piece),
+                (IBV_WR_RDMA_READ, false) => try_send::<IBV_WR_RDMA_READ, false>(&qp, c, piece),
+                _ => false,
+            }
+        {
+            return Ok(());
+        }
+        send_any(qp, first, bad)
+    }
+}
+
+/// The commonest requests each have a function of their own, from which the compiler drops all else.
+#[inline(never)]
+unsafe fn try_send<const OPCODE: u32, const INLINE: bool>(
+    qp: &Qp,
+    c: &ibv_send_wr,
+    &piece: &Sge,
+) -> bool {
+    // SAFETY: the caller's promise. Only a WRITE or a READ uses the union.
+    let (remote, inline) = unsafe {
+        let inline =
+            if INLINE { array(piece.addr as *const u8, piece.len as usize) } else { Ok(&[][..]) };
+        (|| Remote { addr: c.wr.rdma.remote_addr, key: c.wr.rdma.rkey }, inline)
+    };
+    let Ok(inline) = inline else { return false };
+    let operation = match OPCODE {
+        IBV_WR_SEND => Operation::Send,
+        IBV_WR_RDMA_WRITE => Operation::Write(remote()),
+        _ => Operation::Read(remote()),
+    };
+    let (list, parts) = ([piece], [inline]);
+    let payload = if INLINE { Payload::Inline(&parts) } else { Payload::List(&list) };
+    let (id, flags) = (c.wr_id, flags(c.send_flags));
+    qp.pair.try_post_send(&SendRequest { id, operation, payload, flags, target: Target::Connected })
+}
+
+#[inline(never)]
+unsafe fn send_any(
     qp: Handle<Qp>,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,

@@ -86,6 +86,19 @@ pub unsafe fn register_as(
     finish(draft, pd, at, len, registration)
 }
 
+/// Gives C a region that owns its memory.
+pub fn adopt(
+    pd: Handle<Pd>,
+    region: RawRegion,
+    at: *mut c_void,
+    len: usize,
+    access: Access,
+) -> Result<*mut ibv_mr> {
+    let start = at as u64;
+    let registration = Registration { region, start, access, _domain: pd.hold(), on_device: false };
+    finish(Draft::new(pd.context()), pd, at, len, registration)
+}
+
 pub fn register_device_memory(
     pd: Handle<Pd>,
     dm: Handle<Dm>,

@@ -1,12 +1,15 @@
 /* The C API, between processes. The first argument names a case. */
 #include <cordage/connect.h>
+#include <cordage/memory.h>
 #include <errno.h>
 #include <malloc.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -214,6 +217,41 @@ static void mistakes(void) {
     CHECK(ibv_dereg_mr(mr) == EBUSY && !cordage_withdraw(publication) && !ibv_dereg_mr(mr));
 }
 
+/* No other way reaches a stopped process with this much. */
+static void allocated(void) {
+    const unsigned remote = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+    struct ibv_mr *own;
+    struct cordage_publication *publication;
+    struct cordage_region region;
+    CHECK(cordage_alloc_mr(pd, SIZE_MAX / 4, 0, &own) == ENOMEM);
+    CHECK(cordage_alloc_mr(pd, SIZE, remote, &own) == EINVAL && strstr(cordage_error(), "local"));
+    CHECK(cordage_alloc_mr(pd, SIZE, 0, NULL) == EINVAL);
+
+    int status, ready[2];
+    CHECK(!pipe(ready));
+    pid_t child = fork();
+    if (child == 0) {
+        open_device();
+        CHECK(!cordage_alloc_mr(pd, LARGE, IBV_ACCESS_LOCAL_WRITE | remote, &own));
+        char *bytes = own->addr;
+        CHECK(own->length == LARGE && (uintptr_t)bytes % 4096 == 0 && !bytes[LARGE - 1]);
+        CHECK(!cordage_publish(own, "table", remote, &publication) && write(ready[1], "", 1) == 1);
+        while (((volatile char *)bytes)[LARGE - 1] != 7)
+            sched_yield();
+        CHECK(bytes[0] == 7 && !cordage_withdraw(publication) && !ibv_dereg_mr(own));
+        CHECK(msync(bytes, 1, MS_ASYNC) < 0 && errno == ENOMEM);
+        _exit(0);
+    }
+    CHECK(!close(ready[1]) && read(ready[0], &status, 1) == 1);
+    CHECK(!cordage_look_up(pd, NULL, "table", wanted(), &region));
+    /* This has the owner make its end of the connection, and is too much for its mailbox. */
+    CHECK(!post(region.qp, IBV_WR_RDMA_WRITE, piece(0, LARGE), region.rkey) && !next().status);
+    CHECK(!kill(child, SIGSTOP) && waitpid(child, &status, WUNTRACED) == child);
+    memset(memory, 7, LARGE);
+    CHECK(!post(region.qp, IBV_WR_RDMA_WRITE, piece(0, LARGE), region.rkey) && !next().status);
+    CHECK(!kill(child, SIGCONT) && waitpid(child, &status, 0) == child && status == 0);
+}
+
 /* The heap in use, which unlike resident memory does not depend on the size of pages. */
 static size_t heap(void) {
     struct mallinfo2 now = mallinfo2();
@@ -236,11 +274,9 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {{"conversation", conversation},
-                 {"killed_caller", killed_caller},
-                 {"killed_server", killed_server},
-                 {"mistakes", mistakes},
-                 {"idle", idle}};
+    } cases[] = {{"conversation", conversation},   {"killed_caller", killed_caller},
+                 {"killed_server", killed_server}, {"mistakes", mistakes},
+                 {"allocated", allocated},         {"idle", idle}};
     for (size_t index = 0; argc == 2 && index < sizeof cases / sizeof *cases; index++)
         if (!strcmp(argv[1], cases[index].name)) {
             open_device();

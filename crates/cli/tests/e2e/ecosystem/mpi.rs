@@ -34,15 +34,21 @@ fn netpipe(fabric: &Fabric, way: &str) {
         .assert_carried(round_trips * sizes.len() as u64, round_trips * sizes.iter().sum::<u64>());
 }
 
-fn challenge(fabric: &Fabric, way: &str, grid: [u32; 2]) {
+fn challenge(fabric: &Fabric, options: &[&str], way: &str, grid: [u32; 2]) {
     const ORDER: u32 = 320;
     let ranks = grid[0] * grid[1];
     hpcc::prepare(fabric, ORDER, grid);
-    launch(fabric.run("mpirun"), way, ranks).arg("hpcc").succeed();
+    launch(fabric.run_with(options, "mpirun"), way, ranks).arg("hpcc").succeed();
     let report = hpcc::assert_passed(fabric);
     assert!(report.contains(&format!("\nCommWorldProcs={ranks}\n")), "{report}");
     // The ring test alone has every rank send messages of 2,000,000 bytes.
     fabric.assert_carried(1000, u64::from(ranks) * 2_000_000);
+}
+
+/// UCX has threads, keeps freed memory registered, and patches the calls that `--remap` hooks.
+#[test]
+fn hpcc_passes_with_its_memory_remapped() {
+    on_a_fabric(|fabric| challenge(fabric, &["--remap"], UCX, [1, 2]));
 }
 
 macro_rules! ways {
@@ -57,12 +63,12 @@ macro_rules! ways {
 
             #[test]
             fn hpcc_on_two_ranks() {
-                on_a_fabric(|fabric| challenge(fabric, $way, [1, 2]));
+                on_a_fabric(|fabric| challenge(fabric, &[], $way, [1, 2]));
             }
 
             #[test]
             fn hpcc_on_eight_ranks() {
-                on_a_fabric(|fabric| challenge(fabric, $way, [2, 4]));
+                on_a_fabric(|fabric| challenge(fabric, &[], $way, [2, 4]));
             }
         })*
     };

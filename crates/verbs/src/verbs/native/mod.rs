@@ -20,6 +20,7 @@ macro_rules! native {
 }
 
 pub(super) mod connect;
+mod memory;
 
 thread_local! {
     /// The last failure's reason, and whether it is that of the call under way.
