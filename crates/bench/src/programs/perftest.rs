@@ -10,16 +10,22 @@ pub(crate) struct Perftest {
     program: &'static str,
     mode: Option<Mode>,
     options: &'static str,
+    /// Those of `cordage run`.
+    launch: &'static [&'static str],
 }
 
 impl Perftest {
     /// Polling, on a fabric without a daemon.
     pub(crate) const fn new(program: &'static str) -> Self {
-        Self { program, mode: None, options: "" }
+        Self { program, mode: None, options: "", launch: &[] }
     }
 
     pub(crate) fn in_mode(self, mode: Mode) -> Self {
         Self { mode: Some(mode), ..self }
+    }
+
+    pub(crate) fn remapped(self) -> Self {
+        Self { launch: &["--remap"], ..self }
     }
 
     /// Sleeping on completion events.
@@ -49,7 +55,7 @@ impl Perftest {
     fn run(self, fabric: &Fabric, bytes: u64, iterations: u64) -> String {
         let port = fabric.free_port();
         let options = format!("-d cordage0 -F -s {bytes} -n {iterations} -p {port}");
-        let server = fabric.run(self.program).words(&options).words(self.options);
+        let server = fabric.run_with(self.launch, self.program).words(&options).words(self.options);
         let output = pinned_pair(server.clone(), port, server.arg("127.0.0.1"));
         fabric.assert_carried(iterations, iterations * bytes);
         output.stdout

@@ -1,4 +1,4 @@
-//! `ucx_perftest`'s tagged messages, without cordage.
+//! `ucx_perftest`, without cordage.
 
 use cordage_testkit::Fabric;
 
@@ -20,6 +20,17 @@ pub(crate) fn latency(transport: Transport, bytes: u64, iterations: u64) -> f64 
 /// The mean rate of a one-way stream.
 pub(crate) fn rate(transport: Transport, bytes: u64, iterations: u64) -> Rate {
     let [.., overall] = run(transport, "tag_bw", bytes, iterations);
+    Rate { messages_per_second: overall, message_bytes: bytes }
+}
+
+/// The same two for one-sided tests, on shared memory that UCX has allocated.
+pub(crate) fn put_latency(bytes: u64, iterations: u64) -> f64 {
+    let [_iterations, median, ..] = run(Transport::SharedMemory, "ucp_put_lat", bytes, iterations);
+    median
+}
+
+pub(crate) fn one_sided(test: &str, bytes: u64, iterations: u64) -> Rate {
+    let [.., overall] = run(Transport::SharedMemory, test, bytes, iterations);
     Rate { messages_per_second: overall, message_bytes: bytes }
 }
 

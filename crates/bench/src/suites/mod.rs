@@ -3,6 +3,7 @@
 mod block;
 mod connect;
 mod cord;
+mod fast;
 mod gate;
 mod gate_steps;
 mod hosts;
@@ -21,6 +22,7 @@ use crate::Suite;
 /// Every suite.
 pub static SUITES: &[Suite] = &[
     verbs::SUITE,
+    fast::SUITE,
     mpi::SUITE,
     gate::SUITE,
     cord::SUITE,
