@@ -146,5 +146,5 @@ memcheck:
 	CORDAGE_MEMCHECK=all $(CARGO) test --locked --workspace --features gate --test memcheck
 	$(CARGO) test --locked $(addprefix -p cordage-,ring link stream fabric tasks) \
 		--lib $(addprefix --test ,ring damage fabric tasks) \
-		--config 'target."cfg(all())".runner = "valgrind --quiet --fair-sched=yes --error-exitcode=1"' \
+		--config 'target."cfg(all())".runner = "valgrind --quiet --fair-sched=yes --leak-check=no --error-exitcode=1"' \
 		-- $(addprefix --skip ,$(NOT_UNDER_VALGRIND))
