@@ -236,3 +236,41 @@ INLINE int admit(u64 now, const volatile struct crossing *crossing, bool is_mana
         ADD(counters->bytes, payload);
     return PASS;
 }
+
+/* Whether the last of `count` more frames that cost `ticks` each would not have to wait. */
+INLINE bool bucket_has(struct bucket *bucket, u64 tick, u64 ticks, u64 count) {
+    s64 excess = LOAD(bucket->due) + (count - 1) * ticks - tick - LOAD(bucket->tolerance);
+    return ticks == 0 || excess <= 0;
+}
+
+INLINE u64 ticks_of(struct bucket *bucket, u32 units) {
+    return ACQUIRE(bucket->cost) * units >> COST_SHIFT;
+}
+
+/* Does what `count` calls of `admit` would, for frames like the one that has just passed: a SEND on
+ * RC of at most MIN_CHARGE bytes. If one of them would wait, it does nothing and returns false. */
+INLINE bool admit_alike(u64 now, const volatile struct crossing *crossing, u32 payload, u64 count) {
+    u64 source = occupant(crossing->source_slot);
+    u64 destination = occupant(crossing->destination_slot);
+    if (id_of(source) != crossing->source_id || id_of(destination) != crossing->destination_id)
+        return false;
+    u64 from = tenant_of(source), to = tenant_of(destination), tick = now << TICK_SHIFT;
+    struct limits *limits = &gate_tables.limits[from];
+    u64 bytes = ticks_of(&limits->bytes, MIN_CHARGE), share = ticks_of(&limits->share, MIN_CHARGE);
+    u64 messages = ticks_of(&limits->messages, 1);
+    if (!bucket_has(&limits->bytes, tick, bytes, count) ||
+        !bucket_has(&limits->messages, tick, messages, count) ||
+        !bucket_has(&limits->share, tick, share, count))
+        return false;
+    ADD(limits->bytes.due, bytes * count);
+    ADD(limits->messages.due, messages * count);
+    ADD(limits->share.due, share * count);
+
+    struct credit *asking = &gate_tables.credits[from][to];
+    s64 room = MAX_REPLY_CREDIT - LOAD(asking->replies);
+    if (room > 0)
+        ADD(asking->replies, least(room, count));
+    ADD(counters_of(crossing->source_slot)->messages, count);
+    ADD(counters_of(crossing->source_slot)->bytes, payload * count);
+    return true;
+}

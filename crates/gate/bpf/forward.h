@@ -10,9 +10,12 @@
 
 enum {
     BATCH = 64,
+    /* The most frames that follow another in one step. */
+    RUN = 31,
     GAP = 8,
     /* Up to this many bytes after the header are copied without a helper. */
     INLINE_BYTES = 256,
+    ACK_REQUEST = 1 << 5,
     HEADER_WORDS = sizeof(struct header) / WORD,
 };
 
@@ -97,6 +100,57 @@ INLINE int demote(u64 len) {
     return CLOSED;
 }
 
+/* Forwards the frames that are like one that has just passed, which is a SEND on RC in one line.
+ * They may differ in their sequence numbers, their payloads and in asking for an acknowledgement,
+ * on which no decision depends. All else is written from the header that was judged. */
+__noinline int gate_repeat(u64 now, const union copy *judged, u64 len) {
+    const u64 ASKS = (u64)ACK_REQUEST << 8 * offsetof(struct header, flags);
+    if (!judged)
+        return 0;
+    u64 taken = gate_state.taken, head = gate_state.head, count = 0;
+#pragma nounroll
+    for (; count < RUN; count++) {
+        u64 at = taken + count * LINE, *line = staged(at);
+        u64 differs = ACQUIRE(line[0]) ^ (stamp(at) | len);
+        differs |= (LOAD(line[1]) ^ judged->words[0]) & ~ASKS;
+        differs |= (LOAD(line[2]) ^ judged->words[1]) | (LOAD(line[4]) ^ judged->words[3]) |
+                   (LOAD(line[5]) ^ judged->words[4]) | (LOAD(line[6]) ^ judged->words[5]);
+        if (differs)
+            break;
+    }
+    /* Through memory, so that the verifier forgets the count and checks the rest once. */
+    STORE(gate_state.run, least(count, (gate_state.limit - head) / LINE));
+    count = LOAD(gate_state.run);
+    if (count < 2 || !admit_alike(now, &gate_settings.crossing, len - sizeof(struct header), count))
+        return 0;
+
+    union copy copy = *judged;
+    copy.header.source_lid = gate_settings.source_lid;
+    u64 end = head + count * LINE;
+    if (is_stamped(LOAD(*delivered(end)), end))
+        STORE(*delivered(end), 0);
+        /* Backwards, so that the receiver finds them all at once, and takes no line that is yet to
+         * be written. */
+#pragma nounroll
+    for (u64 left = 0; left < RUN; left++) {
+        end -= LINE;
+        u64 *from = staged(taken + (end - head)), *to = delivered(end);
+        STORE(to[1], (copy.words[0] & ~ASKS) | (LOAD(from[1]) & ASKS));
+        STORE(to[2], copy.words[1]);
+        STORE(to[3], LOAD(from[3]));
+        STORE(to[4], copy.words[3]);
+        STORE(to[5], copy.words[4]);
+        STORE(to[6], copy.words[5]);
+        STORE(to[7], LOAD(from[7]));
+        RELEASE(to[0], stamp(end) | len);
+        if (end == head)
+            break;
+    }
+    gate_state.head += LOAD(gate_state.run) * LINE;
+    gate_state.taken += LOAD(gate_state.run) * LINE;
+    return 0;
+}
+
 /* Deals with the next staged record. */
 __noinline int gate_forward(u64 now) {
     u64 taken = gate_state.taken;
@@ -131,6 +185,7 @@ __noinline int gate_forward(u64 now) {
         return WAIT | verdict << WAIT_SHIFT;
 
     if (verdict == PASS) {
+        u64 claimed = copy.words[0];
         if (!is_management)
             copy.header.source_lid = gate_settings.source_lid;
         u64 *to = delivered(gate_state.head) + 1;
@@ -141,6 +196,14 @@ __noinline int gate_forward(u64 now) {
         for (int i = 0; i < HEADER_WORDS; i++)
             STORE(to[i], copy.words[i]);
         publish(tag, len);
+        u32 is_other = tag | (copy.header.kind ^ (RC << 4 | CORDAGE_SEND)) | is_below(WORD, rest);
+        if (!gate_settings.has_function && hidden(is_other) == 0) {
+            if (advance(LINE) == SENT)
+                return SENT;
+            copy.words[0] = claimed;
+            gate_repeat(now, &copy, len);
+            return advance(0);
+        }
     }
     return advance(footprint(len));
 }

@@ -52,6 +52,7 @@ struct {
     u64 limit; /* Up to here there was room when the receiver's tail was last read. */
     u64 rung;  /* The nap that was last interrupted. */
     u64 clock; /* Unless zero, the time. For tests. */
+    u64 run;   /* The frames that are being forwarded together. */
 } gate_state SEC(".bss.state");
 
 /* Fixed before the program is verified, which removes the code that they rule out. */

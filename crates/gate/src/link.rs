@@ -24,6 +24,7 @@ pub(crate) struct State {
     limit: AtomicU64,
     rung: AtomicU64,
     pub(crate) clock: AtomicU64,
+    run: AtomicU64,
 }
 
 // SAFETY: it is `repr(C)` and holds only atomics.

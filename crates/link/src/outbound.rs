@@ -228,7 +228,7 @@ impl Outbound {
         )
     }
 
-    /// [`Outbound::push_frame`] for a small frame, if there is a dedicated ring with room, and nothing
+    /// [`Outbound::push_frame`] for a small frame, if there is a dedicated ring or a gate with room, and nothing
     /// has to go first. It then returns the address of the line that comes next.
     #[inline(always)]
     pub fn push_at_once(
@@ -237,8 +237,7 @@ impl Outbound {
         len: usize,
         fill: impl FnOnce(Space<'_>) -> Result<(), Denied>,
     ) -> Option<usize> {
-        let Some(Dedicated { way: Way::Ring(_), producer, in_use: true }) = &mut self.dedicated
-        else {
+        let Some(Dedicated { producer, in_use: true, .. }) = &mut self.dedicated else {
             return None;
         };
         if !self.kept.is_empty() {

@@ -275,7 +275,11 @@ impl QueuePair {
     pub fn try_post_send(&self, request: &SendRequest<'_>) -> bool {
         let Some((endpoint, pair)) = self.undisturbed() else { return false };
         pair.aim(&request.operation);
-        pair.machine.try_post_send(&Turn::new(endpoint, pair), request)
+        let posted = pair.machine.try_post_send(&Turn::new(endpoint, pair), request);
+        if posted {
+            endpoint.send_backlog();
+        }
+        posted
     }
 
     /// The same for [`QueuePair::post_receive`].

@@ -59,7 +59,7 @@ impl Endpoint {
 
     /// Wakes the peer, if need be, for a frame in a dedicated ring.
     #[inline(always)]
-    pub(crate) fn wake_reader(&self, peer: &Peer, sending: &mut Sending) {
+    fn wake_reader(&self, peer: &Peer, sending: &mut Sending) {
         let Some(door) = sending.link.door() else { return };
         let unpolled = self.unpolled.load(Ordering::Relaxed);
         if sending.batched == 0 && (unpolled < STREAM || !self.door.is_attended()) {

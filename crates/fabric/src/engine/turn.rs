@@ -280,7 +280,7 @@ impl Host for Turn<'_> {
         let Some(next_line) = sending.link.push_at_once(header, len, fill) else { return false };
         self.pair.next_line.store(next_line, Ordering::Relaxed);
         self.endpoint.note_spoken();
-        self.endpoint.wake_reader(peer, &mut sending);
+        self.endpoint.dispatch(peer, &mut sending, len, false);
         true
     }
 

@@ -162,6 +162,55 @@ fn the_gate_and_the_tables_decide_and_count_alike() {
 }
 
 #[test]
+fn a_run_of_small_sends_fares_as_its_frames_would_one_by_one() {
+    let random = &mut SmallRng::seed_from_u64(2);
+    let (loader, model) = (loader!(), Tables::boxed());
+    populate(&model);
+    let crossing =
+        Crossing { source_slot: 0, source_id: 100, destination_slot: 1, destination_id: 101 };
+    let mut rig = Rig::across(&loader, crossing);
+    let (mut staged, mut now, mut passed) = (std::collections::VecDeque::new(), 1 << 40, 0);
+    for step in 0..3000 {
+        let policy = random.random();
+        configure(loader.tables(), policy, now);
+        configure(&model, policy, now);
+        now += pick(random, &[0, 100, 10_000, 1_000_000]);
+        let (usual, len) =
+            (Header { source_qp: 5, ..header(Op::Send, 0) }, pick(random, &[0, 3, 8]));
+        while staged.len() < 60 {
+            let (psn, ack) = random.random();
+            let mut header = Header { psn, ack, ..usual };
+            header.flags.set(Flags::ACK_REQUEST, random.random());
+            let (header, len) = match random.random_range(0..60) {
+                0 => any_frame(random, 0),
+                1 => (Header { key: 1, ..header }, len),
+                _ => (header, len),
+            };
+            let payload: Vec<u8> = (0..len.min(64)).map(|_| random.random()).collect();
+            rig.stage(&frame(FRAME, header, &payload));
+            staged.push_back((header, payload));
+        }
+        rig.set_clock(now);
+        while rig.sender.call() == Outcome::More {}
+        while let Some((header, payload)) = staged.front() {
+            let judged = Frame::Transport { header, payload: payload.len() as u32 };
+            match model.admit(now, &crossing, &judged) {
+                Verdict::Wait(_) => break,
+                Verdict::Drop(_) => {}
+                Verdict::Pass => {
+                    let stamped = Header { source_lid: STAMPED_LID, ..*header };
+                    assert_eq!(rig.pop(), Some(frame(FRAME, stamped, payload)), "step {step}");
+                    passed += 1;
+                }
+            }
+            staged.pop_front();
+        }
+        assert_eq!((rig.pop(), written(loader.tables())), (None, written(&model)), "step {step}");
+    }
+    assert!(passed > 30_000, "only {passed} passed");
+}
+
+#[test]
 fn a_crossing_that_cannot_exist_passes_nothing() {
     let loader = loader!();
     let beyond = SLOTS as u32;

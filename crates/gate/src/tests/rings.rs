@@ -78,7 +78,9 @@ fn an_old_payload_does_not_pass_for_a_record() {
 fn a_batch_is_bounded() {
     let loader = loader!();
     let mut rig = Rig::new(&loader);
-    (0..65).for_each(|psn| rig.stage_send(psn));
+    (0..65).for_each(|psn| {
+        rig.stage(&frame(FRAME, header(Op::Send, psn), &[0; 8][..psn as usize % 2]))
+    });
     assert_eq!((rig.sender.call(), rig.link.delivered()), (Outcome::More, 64 * 64));
     assert_eq!((rig.sender.call(), rig.link.delivered()), (Outcome::Sent, 65 * 64));
 }

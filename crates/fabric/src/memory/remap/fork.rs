@@ -21,9 +21,10 @@ static UNDER_WAY: Lock<Option<Fork>> = Lock::new(None);
 /// Installs the handlers. The earlier the better: those of others are to run outside them.
 pub fn watch_forks() {
     static WATCH: Once = Once::new();
-    // SAFETY: the handlers allocate nothing, and take only a lock that they hold across the fork.
-    WATCH
-        .call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) });
+    WATCH.call_once(|| {
+        // SAFETY: the handlers allocate nothing, and take only a lock that they hold across the fork.
+        unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) };
+    });
 }
 
 extern "C" fn before() {
