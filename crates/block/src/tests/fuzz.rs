@@ -175,3 +175,13 @@ fn a_catalog_with_the_last_serial_number_can_be_changed() {
     converse(&mut Store::new(disk.open(Kind::Store, "a").unwrap()), "owner", session(1));
     assert_eq!(disk.open(Kind::Store, "a").unwrap().replicas().len(), 1);
 }
+
+#[test]
+fn a_server_refuses_a_volume_that_is_in_its_last_term() {
+    let (mut cluster, mut requests) = (Cluster::new(1, 1), session(1));
+    requests[1] = Request::Claim { id: 1, term: Term { number: u32::MAX, ..Term::default() } };
+    converse(cluster.nodes[0].store.as_mut().unwrap(), "", requests);
+    let server = cluster.start_server(cluster.plan(1, (512 << 10, 1, 1)), None);
+    let opened = cluster.until("it has given up", |it| it.servers[&server].opened.take());
+    assert!(opened.is_err_and(|error| error.to_string().contains("terms have run out")));
+}

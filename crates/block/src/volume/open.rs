@@ -148,7 +148,7 @@ async fn attempt(world: &Rc<World>, plan: &Plan) -> Result<Attempt> {
         findings.holdings(&plan.volume).map(|(_, _, held)| held.promised).max().unwrap_or_default();
     term = Term {
         era: record.epoch.term.era.max(term.era),
-        number: term.number + 1,
+        number: term.number.checked_add(1).context("a store says that its terms have run out")?,
         server: world.random(),
     };
     let (known, mut links) = (record.clone(), Vec::new());
