@@ -173,7 +173,7 @@ async fn attempt(world: &Rc<World>, plan: &Plan) -> Result<Attempt> {
             "without {} no current replica is left",
             plan.without.join(" and ")
         );
-        term.era += 1;
+        term.era = term.era.checked_add(1).context("a store says that its terms have run out")?;
     }
 
     let claim = Request::Claim { id: record.id, term };
