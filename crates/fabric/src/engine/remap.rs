@@ -20,6 +20,8 @@ use crate::memory::remap::{self, Extent, Span, common};
 const PAYBACK: u32 = 16;
 /// After this many in a row that were in vain, moves get no rarer. Each one doubles the gap.
 const MAX_MISSES: u32 = 8;
+/// Finding that pages must stay takes time too. After this many in a row, it is done as rarely.
+const MAX_REFUSALS: u32 = 32;
 /// How often pages that could not be made private again are looked at, by calls that come anyway.
 const SWEEP: Duration = Duration::from_millis(100);
 
@@ -40,6 +42,8 @@ struct Book {
     regions: BTreeMap<(usize, u32), (Span, Arc<Attachment>)>,
     moved: Vec<Moved>,
     misses: u32,
+    refusals: u32,
+    /// The chances to move pages that are still to be let go.
     abstain: u32,
     swept: Duration,
 }
@@ -118,7 +122,12 @@ impl Book {
         }
         let start = clock::now();
         // SAFETY: the caller's promise, and no peer has a key to the pages.
-        let extent = unsafe { Extent::new(pages)? };
+        let Some(extent) = (unsafe { Extent::new(pages) }) else {
+            self.refusals = self.refusals.saturating_add(1);
+            self.abstain = if self.refusals > MAX_REFUSALS { MAX_REFUSALS } else { 0 };
+            return None;
+        };
+        self.refusals = 0;
         let (origin, pays_at) = (extent.origin(), start + PAYBACK * (clock::now() - start));
         self.moved.push(Moved { extent, is_spoilt: false, pays_at: Some(pays_at) });
         Some(origin)

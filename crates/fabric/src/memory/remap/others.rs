@@ -2,19 +2,19 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use cordage_ring::process::threads;
 use cordage_ring::{Guard, Lock};
 use rustix::ioctl::{self, Opcode, Updater, opcode};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
-use rustix::thread::futex::{self, Flags};
+use rustix::thread::futex::{self, Flags, Timespec};
 
 use super::Span;
 
-/// How long a progress thread may take to park. It may be waiting for a lock of the caller's.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How often a progress thread is given the core, and then a millisecond, in which to park. It may be
+/// waiting for a lock of the caller's.
+const PATIENCE: (u32, u32) = (100, 1000);
 
 /// The progress threads, how many of them are parked, and whether they have to stay so.
 static THREADS: AtomicU32 = AtomicU32::new(0);
@@ -83,14 +83,14 @@ impl Exclusive {
     /// Keeps the progress threads parked for as long as this lasts. False if one does not park.
     pub(super) fn halt_progress(&self) -> bool {
         HALT.store(1, SeqCst);
-        let deadline = Instant::now() + PATIENCE;
-        while PARKED.load(SeqCst) < THREADS.load(SeqCst) {
-            if Instant::now() > deadline {
-                return false;
+        (0..PATIENCE.0 + PATIENCE.1).any(|round| {
+            match round {
+                0 => {}
+                _ if round < PATIENCE.0 => std::thread::yield_now(),
+                _ => _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: 1_000_000 }),
             }
-            std::thread::yield_now();
-        }
-        true
+            PARKED.load(SeqCst) >= THREADS.load(SeqCst)
+        })
     }
 
     /// Whether no other thread runs for as long as this lasts.
