@@ -32,8 +32,7 @@ fn user_id(user: &str) -> Result<u32> {
 
 /// A unicast address of the kind that is assigned locally.
 fn random_mac() -> Result<Mac> {
-    let mut octets = [0; 6];
-    rustix::rand::getrandom(&mut octets, rustix::rand::GetRandomFlags::empty())?;
+    let [mut octets @ .., _, _] = cordage_ring::process::random_word()?.to_ne_bytes();
     octets[0] = octets[0] & !1 | 2;
     Ok(Mac(octets))
 }

@@ -276,8 +276,9 @@ impl Common {
         text: impl FnOnce(&T) -> String,
     ) -> Result<T> {
         let result = work(&mut Admin::open(fabric, &self.stores)?)?;
-        let shown =
-            if self.json { serde_json::to_string_pretty(&result)? + "\n" } else { text(&result) };
+        let mut value = serde_json::to_value(&result)?;
+        value.as_object_mut().map(|fields| fields.insert("version".into(), 1.into()));
+        let shown = if self.json { format!("{value:#}\n") } else { text(&result) };
         io::stdout().write_all(shown.as_bytes())?;
         Ok(result)
     }

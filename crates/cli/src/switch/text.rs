@@ -43,7 +43,7 @@ pub fn ports(ports: &[(Summary, Settings)], as_json: bool) -> Result<String> {
     if as_json {
         let ports: Vec<_> =
             ports.iter().map(|(summary, settings)| Port { summary, settings }).collect();
-        return Ok(serde_json::to_string(&json!({ "ports": ports }))? + "\n");
+        return Ok(serde_json::to_string(&json!({ "version": 1, "ports": ports }))? + "\n");
     }
     let headings = [
         "PORT", "KIND", "ATTACHED", "OWNER", "VLAN", "TAGGED", "CHAIN", "SENT", "RECEIVED",
@@ -70,7 +70,7 @@ pub fn ports(ports: &[(Summary, Settings)], as_json: bool) -> Result<String> {
 
 pub fn stations(stations: &[Station], as_json: bool) -> Result<String> {
     if as_json {
-        return Ok(serde_json::to_string(&json!({ "addresses": stations }))? + "\n");
+        return Ok(serde_json::to_string(&json!({ "version": 1, "addresses": stations }))? + "\n");
     }
     let rows = stations.iter().map(|it| {
         let vlan = it.vlan.map(|vlan| vlan.to_string()).unwrap_or_default();

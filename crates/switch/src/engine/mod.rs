@@ -15,7 +15,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::clients::Client;
 use self::events::{Events, Token};
@@ -66,8 +65,7 @@ pub fn run(mut options: SwitchOptions) -> Result<()> {
     signals.thread_block()?;
     let janitor = Janitor::start().context("cannot start a process")?;
     // A machine takes a dozen descriptors.
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    cordage_ring::process::raise_descriptor_limit();
     vm::guard_memory()?;
 
     let events = Events::new()?;

@@ -37,8 +37,7 @@ impl Site {
         events.add(&desk.bound, Token::Fabric, false)?;
         events.add(dialler.channel.events(), Token::Fabric, false)?;
         // A process's id may be another in the daemon's namespace, so it finds itself by a mark.
-        let mut mark = [0; 16];
-        rustix::rand::getrandom(&mut mark, rustix::rand::GetRandomFlags::empty())?;
+        let mark = cordage_ring::process::random_word()?.to_ne_bytes();
         device.post_bulletin(&mark)?;
         let endpoints = Fabric::open(&options.fabric)?.snapshot()?.endpoints;
         let own = endpoints.into_iter().find(|endpoint| endpoint.bulletin == mark);
