@@ -16,11 +16,18 @@ global_asm!(include_str!("guarded_x86_64.s"));
 #[cfg(target_arch = "aarch64")]
 global_asm!(include_str!("guarded_aarch64.s"));
 
+/// The source and the destination of a copy this long fill a core's own cache.
+#[cfg(any(target_arch = "x86_64", test))]
+pub(super) const BEYOND_CACHE: usize = 384 << 10;
+
 // Each returns 0, or 1 after a fault.
 unsafe extern "C" {
     fn cordage_guarded_start();
     /// May store a byte twice, and in any order. `way` is 1 to allow AVX, and 2 to bypass the cache too.
     fn cordage_guarded_copy(to: *mut u8, from: *const u8, len: usize, way: u8) -> u32;
+    /// A copy by the string instruction. Later stores are seen after all of its own.
+    #[cfg(target_arch = "x86_64")]
+    fn cordage_guarded_string(to: *mut u8, from: *const u8, len: usize) -> u32;
     /// One load and one store, of 1, 4 or 8 bytes.
     fn cordage_guarded_move(to: *mut u8, from: *const u8, len: usize) -> u32;
     fn cordage_guarded_compare_swap(word: *mut u64, old: u64, new: u64, found: *mut u64) -> u32;
@@ -63,11 +70,34 @@ pub(crate) unsafe fn copy_or_stream(
         return unsafe { move_once(to, from, len) };
     }
     #[cfg(target_arch = "x86_64")]
+    if len >= BEYOND_CACHE && !streaming && has_fast_strings() {
+        // SAFETY: the caller's promise.
+        return outcome(unsafe { cordage_guarded_string(to, from, len) });
+    }
+    #[cfg(target_arch = "x86_64")]
     let wide = len > 64 && std::is_x86_feature_detected!("avx2");
     #[cfg(not(target_arch = "x86_64"))]
     let wide = false;
     // SAFETY: the caller's promise.
     outcome(unsafe { cordage_guarded_copy(to, from, len, u8::from(wide) << u8::from(streaming)) })
+}
+
+/// On Intel's processors the string instruction writes whole lines without fetching them, which is 40%
+/// faster once the destination is not in the core's own cache. On AMD's, the loop keeps up with `memcpy`.
+#[cfg(target_arch = "x86_64")]
+#[inline(never)]
+fn has_fast_strings() -> bool {
+    use std::sync::atomic::AtomicU8;
+    // A lock could be left held by a fork.
+    static ANSWER: AtomicU8 = AtomicU8::new(u8::MAX);
+    if ANSWER.load(Ordering::Relaxed) == u8::MAX {
+        #[allow(unused_unsafe, reason = "it is safe only in newer versions of Rust")]
+        // SAFETY: every x86-64 processor has this leaf.
+        let vendor = unsafe { std::arch::x86_64::__cpuid(0) }.ebx.to_le_bytes();
+        let is_fast = vendor == *b"Genu" && std::is_x86_feature_detected!("ermsb");
+        ANSWER.store(is_fast.into(), Ordering::Relaxed);
+    }
+    ANSWER.load(Ordering::Relaxed) == 1
 }
 
 /// One load and one store, of 1, 4 or 8 bytes.

@@ -120,6 +120,13 @@ cordage_entry cordage_guarded_copy
     ret
 
 .p2align 4
+cordage_entry cordage_guarded_string
+    mov rcx, rdx
+    rep movsb
+    xor eax, eax
+    ret
+
+.p2align 4
 cordage_entry cordage_guarded_move
     xor eax, eax
     cmp edx, 4

@@ -64,3 +64,23 @@ fn a_fault_in_any_routine_is_a_refusal() {
         mm::munmap(start, 2 * page).unwrap();
     }
 }
+
+#[test]
+fn a_long_copy_is_exact_and_a_fault_in_any_part_of_it_is_a_refusal() {
+    fault::install().unwrap();
+    let (len, access) = (2 * guarded::BEYOND_CACHE, ProtFlags::READ | ProtFlags::WRITE);
+    let source: Vec<u8> = (0..len).map(|at| (at % 251 + 1) as u8).collect();
+    // SAFETY: the mapping is new, and each range lies in it or in a vector.
+    unsafe {
+        let start = mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE).unwrap();
+        let to = start.cast::<u8>();
+        assert_eq!(guarded::copy_in_order(to.add(3), source.as_ptr(), len - 8), Ok(()));
+        let expected = [&[0; 3], &source[..len - 8], &[0; 5]].concat();
+        assert!(std::slice::from_raw_parts(to, len) == expected);
+
+        mm::mprotect(to.add(len / 2).cast(), 1, MprotectFlags::empty()).unwrap();
+        assert_eq!(guarded::copy(to, source.as_ptr(), len), Err(Denied));
+        assert_eq!(guarded::copy(vec![0; len].as_mut_ptr(), to, len), Err(Denied));
+        mm::munmap(start, len).unwrap();
+    }
+}
