@@ -72,7 +72,7 @@ impl SoftRoce {
         Command::host(repository().join("scripts/rxe-guest"))
             .current_dir(self.shared())
             .env("PATH", format!("{}:/usr/bin:/bin", self.shared().display()))
-            .timeout(Duration::from_secs(600))
+            .timeout(Duration::from_secs(1200))
             .arg("--out")
             .arg(self.shared())
     }

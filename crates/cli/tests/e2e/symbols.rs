@@ -46,6 +46,8 @@ fn the_exports_are_the_listed_verbs_and_hooks_on_libc() {
         }
     }
     assert!(ours.remove("ibv_query_gid_type"));
+    // The hooks that `--remap` preloads look these up.
+    assert!(ours.remove("__cordage_before_madvise") && ours.remove("__cordage_before_mremap"));
     // libcordage's, which are those that its headers declare.
     ours.retain(|name| !name.ends_with("CORDAGE_1"));
 

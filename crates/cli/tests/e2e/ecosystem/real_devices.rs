@@ -11,7 +11,7 @@ export CORDAGE_FABRIC=/dev/shm/fabric HOME=/tmp
 pingpong() {
     name=$1; shift
     cordage run -- "$@" -c -n 20 -s 4096 >"$name.server" & server=$!
-    until [ -n "$(ss -Hltn sport = 18515)" ]; do kill -0 $server; done
+    until [ -n "$(ss -Hltn sport = 18515)" ]; do kill -0 $server; sleep 0.5; done
     cordage run -- "$@" -c -n 20 -s 4096 127.0.0.1 >"$name.client"
     wait $server
 }
@@ -38,7 +38,7 @@ begin() {
     exec 3>/tmp/go
     await paused
 }
-await() { until grep -q "$1" "$name"; do kill -0 $card; sleep 0.05; done; }
+await() { until grep -q "$1" "$name"; do kill -0 $card; sleep 0.5; done; }
 finish() { exec 3>&-; wait $card; }
 broken() { cordage run --fault "$2" -- card "$3" 5 >"$1" 2>&1; }
 
@@ -65,7 +65,7 @@ policy() { printf '[tenant.t]\nusers = ["root"]\n%s\n' "$1" >/tmp/policy.toml; }
 limited() { policy "$2"; cordage policy reload; cordage run -- card "$3" 6 >"$1"; }
 policy 'max_queue_pairs = 1'
 cordage daemon --config /tmp/policy.toml 2>daemon & daemon=$!
-until grep -q serving daemon; do kill -0 $daemon; sleep 0.05; done
+until grep -q serving daemon; do kill -0 $daemon; sleep 0.5; done
 begin resumed --mode relay -- card list 5 3
 cordage run -- card builders 1 >pairs
 cordage policy suspend --tenant t
