@@ -118,8 +118,7 @@ lint-rust:
 
 # The flag changes every crate, so sharing a target directory would rebuild them all each time.
 loom:
-	RUSTFLAGS="--cfg loom" CARGO_PROFILE_RELEASE_LTO=off \
-		$(CARGO) test --locked -p cordage-ring -p cordage-stream --release --test loom \
+	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p cordage-ring -p cordage-stream --test loom \
 		--target-dir $(TARGET)/loom
 
 # Standard output carries the results alone. The harness only starts programs, so it needs no
