@@ -122,6 +122,7 @@ fn row(process: &Process, pair: &QueuePair) -> [String; HEADINGS.len()] {
     let peer = pair.peer.as_ref().map_or("-".to_owned(), |peer| match peer.pid {
         Some(pid) => format!("{:#08x} (pid {pid})", peer.queue_pair),
         None if process.real_device => format!("{:#08x}", peer.queue_pair),
+        None if peer.lid != process.lid => format!("{:#08x} (LID {})", peer.queue_pair, peer.lid),
         None => format!("{:#08x} (gone)", peer.queue_pair),
     });
     [
