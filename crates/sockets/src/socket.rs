@@ -16,6 +16,10 @@ use crate::border::HeldSignals;
 use crate::distant::Link;
 use crate::hidden::raw;
 
+/// Together they are the quarter of an hour for which TCP repeats data that is not acknowledged.
+const PROBE_EVERY: Duration = Duration::from_secs(10);
+const PROBES: u32 = 90;
+
 const ESTABLISHED: u8 = 1;
 const SYN_SENT: u8 = 2;
 const SYN_RECEIVED: u8 = 3;
@@ -184,6 +188,18 @@ impl Socket<'_> {
         entry[0].revents().difference(PollFlags::NVAL).bits().into()
     }
 
+    /// A far end whose bytes the fabric has lost resets the connection. That is one segment, and what
+    /// lost the bytes may lose it too. A reader would then wait for ever, unless its kernel asks.
+    fn keep_alive(&self) -> Result<()> {
+        if sockopt::socket_keepalive(self.fd())? {
+            return Ok(());
+        }
+        sockopt::set_tcp_keepidle(self.fd(), PROBE_EVERY)?;
+        sockopt::set_tcp_keepintvl(self.fd(), PROBE_EVERY)?;
+        sockopt::set_tcp_keepcnt(self.fd(), PROBES)?;
+        sockopt::set_socket_keepalive(self.fd(), true)
+    }
+
     pub fn timeout(&self, which: Timeout) -> Option<Duration> {
         sockopt::socket_timeout(self.fd(), which).ok().flatten()
     }
@@ -278,7 +294,10 @@ impl Wire for Socket<'_> {
     }
 
     fn invite(&mut self) {
-        self.link.inspect(|link| link.tell(Note::Invite));
+        if let Some(link) = self.link {
+            let _ = self.keep_alive();
+            link.tell(Note::Invite);
+        }
     }
 
     #[inline]

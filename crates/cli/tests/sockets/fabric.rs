@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cordage_testkit::{
-    Cluster, Command, Fabric, Process, Setup, Signal, is_root, require, wait_until,
+    Cluster, Command, Fabric, Process, Setup, Signal, have_program, is_root, require, wait_until,
 };
 
 use crate::{CASES, PYTHON, eager, ends, run, script};
@@ -161,6 +161,36 @@ fn hosts_converse_over_their_trunk() {
     await_fabric(&cluster[1], port, 1);
     await_rounds(&mut client);
     cluster[1].assert_carried(2, 600_000);
+    cluster[1].cordage().arg("status").succeed().assert_contains("(LID 1)");
+}
+
+#[test]
+fn a_reader_learns_of_a_reset_that_a_cut_link_has_lost() {
+    require!(have_program("nft"), "nft is not installed");
+    let Some(cluster) = Cluster::start(2, "") else { return };
+    let port = cluster[0].free_port();
+    let start = |host: usize, role| {
+        let command = run(&cluster[host], PYTHON).arg(script(&cluster[host], "unanswered.py"));
+        command.words(&format!("{role} {} {port}", cluster.address(0))).spawn()
+    };
+    let mut server = start(0, "serve");
+    server.wait_for_port(port);
+    let client = start(1, "ask");
+    await_fabric(&cluster[1], port, 1);
+    client.signal(Signal::USR1);
+    server.wait_for_output("asked");
+
+    cluster.filter(1, "drop");
+    server.signal(Signal::USR1);
+    // An answer that went by TCP would only be late, and the server would wait for ever.
+    wait_until("the answer is in TCP, or the server has given up", || {
+        let queued = cluster[0].plain("ss").words(&format!("-Htn sport = {port}")).succeed().stdout;
+        server.has_ended() || queued.split_whitespace().nth(2).is_some_and(|len| len != "0")
+    });
+    let was_reset = server.has_ended();
+    cluster.filter(1, "");
+    let ending = client.succeed().stdout;
+    assert_eq!(ending, if was_reset { "ended by ConnectionResetError\n" } else { "ended\n" });
 }
 
 /// A tenant that may not use `direct` sends even its own connections through the daemon.
