@@ -11,13 +11,15 @@ use crate::schedule::Cause;
 
 /// So that one which cannot run yet does not take the machine.
 const RESTART_PAUSE: Duration = Duration::from_millis(250);
+/// The status with which `cordage run` refuses to start a program.
+const LAUNCH_FAILED: i32 = 125;
 
 pub struct Program {
     pub name: &'static str,
     /// Where it runs. An MPI job runs everywhere.
     pub host: Option<usize>,
     /// What may make it exit.
-    pub excuses: Vec<Cause>,
+    excuses: Vec<Cause>,
     pub starts: u64,
     /// Its command for each start.
     command: Box<dyn Fn(u64) -> Command>,
@@ -76,6 +78,13 @@ impl Program {
     pub fn end(&mut self) -> Result<(), String> {
         let Some(process) = self.process.take() else { return Ok(()) };
         check_for_crash(self.name, self.last.insert(process.kill()))
+    }
+
+    /// Whether one of these explains its last exit. Any program can be caught starting as its daemon dies.
+    pub fn is_excused(&self, causes: &[Cause]) -> bool {
+        let was_refused = self.last.as_ref().and_then(|it| it.status.code()) == Some(LAUNCH_FAILED);
+        let its_daemon = self.host.filter(|_| was_refused).map(Cause::Daemon);
+        self.excuses.iter().chain(&its_daemon).any(|excuse| causes.contains(excuse))
     }
 
     pub fn kill_rank(&self, index: usize) {

@@ -210,7 +210,7 @@ impl Run {
         for name in ended {
             let program = self.site.cast.program(name);
             program.end()?;
-            if !program.excuses.iter().any(|excuse| self.causes.contains(excuse)) {
+            if !program.is_excused(&self.causes) {
                 return Err(format!("{name} ended, and no fault explains it"));
             }
             let last_words = program.last_words();
