@@ -182,7 +182,9 @@ fn a_reader_learns_of_a_reset_that_a_cut_link_has_lost() {
 
     cluster.filter(1, "drop");
     server.signal(Signal::USR1);
-    // An answer that went by TCP would only be late, and the server would wait for ever.
+    server.wait_for_output("answered");
+    cluster[0].kill_daemon();
+    // On a crowded machine the answer may have gone by TCP, and is then only late.
     wait_until("the answer is in TCP, or the server has given up", || {
         let queued = cluster[0].plain("ss").words(&format!("-Htn sport = {port}")).succeed().stdout;
         server.has_ended() || queued.split_whitespace().nth(2).is_some_and(|len| len != "0")

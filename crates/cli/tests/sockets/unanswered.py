@@ -1,4 +1,4 @@
-"""An echo until the client gets SIGUSR1. It then asks a question, which the server answers on its own."""
+"""An echo, until SIGUSR1 has the client ask a question. The server answers when it gets one too."""
 
 import signal
 import socket
@@ -18,6 +18,7 @@ def serve(address: tuple[str, int]) -> None:
     print("asked", flush=True)
     signal.sigwait([signal.SIGUSR1])
     connection.sendall(MESSAGE)
+    print("answered", flush=True)
     receive(connection)
 
 
