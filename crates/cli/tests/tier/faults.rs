@@ -79,6 +79,13 @@ fn a_full_tier_stops_eviction_and_says_so() {
 }
 
 #[test]
+fn a_stopped_process_holds_up_no_other() {
+    let Some(fabric) = fabric() else { return };
+    let program = case(&fabric, &format!("--to file:cold {EAGER}"), "stopped").spawn();
+    program.succeed().assert_contains("verified");
+}
+
+#[test]
 fn one_of_two_lenders_can_be_lost() {
     let Some(fabric) = fabric() else { return };
     let (first, _second) = (lend(&fabric, "--name a"), lend(&fabric, "--name b"));

@@ -104,9 +104,10 @@ impl Pager {
     /// Takes the next transaction, unless an eviction is under way. True if another may follow at once.
     pub(super) fn decide(&mut self) -> bool {
         // A process that is stopped must not hold up the others' for ever.
-        let is_recent = self.evicting.as_ref().is_some_and(|it| it.since.elapsed() < STUCK);
+        let recent = self.evicting.as_ref().filter(|it| it.since.elapsed() < STUCK);
+        let awaited = recent.map(|it| it.resource >> BATCH_BITS);
         if self.storing.is_some()
-            || is_recent && self.watches().any(|watch| watch.takes.is_evicting())
+            || self.watches().any(|it| Some(it.number) == awaited && it.takes.is_evicting())
         {
             return false;
         }

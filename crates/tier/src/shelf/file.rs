@@ -1,6 +1,7 @@
 //! Cold pages in a file.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -21,7 +22,10 @@ pub(super) fn create(path: &Path) -> Result<File> {
 impl Medium for File {
     /// After any error the pages that are there may still be read.
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Trouble> {
-        self.write_all_at(bytes, offset).map_err(|_| Trouble::Full)
+        self.write_all_at(bytes, offset).map_err(|error| match error.kind() {
+            StorageFull | QuotaExceeded | FileTooLarge => Trouble::Full,
+            _ => Trouble::Unwritable(error.to_string()),
+        })
     }
 
     fn read(&mut self, offset: u64, into: &mut [u8]) -> Result<(), Trouble> {

@@ -64,6 +64,8 @@ struct Page([u8; PAGE as usize]);
 /// Why a medium did not do as it was asked.
 enum Trouble {
     Full,
+    /// What it has may still be read.
+    Unwritable(String),
     Broken(String),
 }
 
@@ -273,6 +275,18 @@ mod tests {
             [1, 3]
         );
         assert_eq!((shelf.copies(), shelf.bytes()), (1, 2 * PAGE));
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_written_is_given_up_unless_it_is_the_last() {
+        let unwritable = || Box::new(std::fs::File::open("/dev/null").unwrap()) as Box<dyn Medium>;
+        let sound = Box::new(Arc::new(Mutex::new(Some(vec![0u8; PAGE as usize]))));
+        for (other, stored) in [(sound as _, 1), (unwritable(), 0)] {
+            let media = [other, unwritable()].map(|it| (Place::File("x".into()), it));
+            let mut shelf = Shelf::on(media.into(), None).unwrap();
+            shelf.begin(&[[1; PAGE as usize].into()]);
+            assert_eq!((shelf.finish().len(), shelf.copies()), (stored, 1));
+        }
     }
 
     #[test]

@@ -1,14 +1,14 @@
 //! Writes on a thread of its own, so that a slow medium holds up only the faults that need it.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Once, mpsc};
 use std::thread;
 
 use anyhow::Result;
 use cordage_fabric::EventQueue;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Media, Page, Trouble, lose};
+use super::{Media, Page, Trouble, lose, say};
 use crate::{BATCH_PAGES, PAGE};
 
 /// Pages and their slots.
@@ -52,13 +52,18 @@ impl AsFd for Writer {
 }
 
 fn write(media: &Media, run: &[(u32, Vec<u8>)], buffer: &mut [Page]) -> bool {
+    static SAID: Once = Once::new();
     buffer.iter_mut().zip(run).for_each(|(to, (_, page))| to.0.copy_from_slice(page));
     let mut media = media.lock();
     for index in (0..media.len()).rev() {
         match media[index].1.write(u64::from(run[0].0) * PAGE, buffer[..run.len()].as_bytes()) {
             Ok(()) => {}
             Err(Trouble::Full) => return false,
-            Err(Trouble::Broken(why)) => lose(&mut media, index, &why),
+            Err(Trouble::Unwritable(why)) if media.len() == 1 => {
+                SAID.call_once(|| say(format_args!("{} takes no more pages: {why}", media[0].0)));
+                return false;
+            }
+            Err(Trouble::Unwritable(why) | Trouble::Broken(why)) => lose(&mut media, index, &why),
         }
     }
     !media.is_empty()

@@ -270,6 +270,16 @@ static void *stress(void *given) {
     return NULL;
 }
 
+static void beside_a_stopped_child(void) {
+    int status;
+    pid_t child = fork();
+    CHECK(child || execl("/proc/self/exe", "tiered", "stopping", NULL) == 0);
+    CHECK(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
+    await_cold(marked(32 * MIB), 32 * MIB);
+    CHECK(!kill(child, SIGCONT));
+    succeed(child);
+}
+
 int main(int argc, char **argv) {
     const char *name = argv[1];
     if (!strcmp(name, "calls")) {
@@ -284,6 +294,15 @@ int main(int argc, char **argv) {
             CHECK(!pthread_create(&threads[index], NULL, stress, (void *)(atol(argv[2]) * THREADS + index)));
         for (int index = 0; index < THREADS; index++)
             CHECK(!pthread_join(threads[index], NULL));
+    } else if (!strcmp(name, "stopping")) {
+        page *at = marked(32 * MIB);
+        /* It stops while its pages are leaving. */
+        while (absent(at, 32 * MIB) < MIB)
+            ;
+        raise(SIGSTOP);
+        verify(at, 32 * MIB);
+    } else if (!strcmp(name, "stopped")) {
+        beside_a_stopped_child();
     } else if (!strcmp(name, "orphan")) {
         page *at = marked(MIB);
         await_cold(at, MIB);
