@@ -85,6 +85,10 @@ impl Client {
         if request.payload.len() > MAX_PAYLOAD {
             return Err(Error::TooLarge);
         }
+        // A connection that has ended unnoticed must not cost a call that another address can serve.
+        if self.pending.is_empty() && self.addresses.len() > 1 {
+            self.receive();
+        }
         let (id, deadline) = (self.next, request.deadline);
         let pipe = match &mut self.pipe {
             Some(pipe) => pipe,

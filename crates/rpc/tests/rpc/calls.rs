@@ -115,3 +115,20 @@ fn a_port_without_a_listener_is_named() {
     let error = Client::connect(Some(&Site::new().device()), &[address("127.0.0.1:9")]);
     assert!(error.err().unwrap().to_string().contains("127.0.0.1:9"));
 }
+
+#[test]
+fn an_idle_clients_next_call_goes_to_the_second_address() {
+    let site = Site::new();
+    let (mut first, mut second) = (site.server(8), site.server(8));
+    let mut client = site.client(&[first.addresses()[1], second.addresses()[1]]);
+    let mut call = |server: &mut Server| {
+        let id = client.send(Request::new(0, [])).unwrap();
+        let (token, _) = server.wait(PATIENCE).expect("the call arrives");
+        server.answer(token, Ok(vec![7]));
+        server.poll();
+        assert_eq!(client.wait(PATIENCE), Some((id, Ok(vec![7]))));
+    };
+    call(&mut first);
+    drop(first);
+    call(&mut second);
+}
