@@ -90,7 +90,7 @@ impl<T> BiasedLock<T> {
             return lock.guard(&bias.inside);
         }
         acquire_unfavoured(&lock.held, &lock.wanted, bias, thread);
-        lock.guard(&lock.held)
+        self.settle(lock.guard(&lock.held), thread)
     }
 
     /// Takes the lock if it is free.
@@ -100,7 +100,15 @@ impl<T> BiasedLock<T> {
         if bias.enter(thread) {
             return Some(lock.guard(&bias.inside));
         }
-        lock.try_lock().filter(|_| !bias.shut()).inspect(|_| bias.note_turn(thread))
+        let usual = lock.try_lock().filter(|_| !bias.shut())?;
+        bias.note_turn(thread);
+        Some(self.settle(usual, thread))
+    }
+
+    /// Moves a thread that has just earned the favour to the second way, so that it cannot enter twice.
+    #[inline(always)]
+    fn settle<'a>(&'a self, usual: Guard<'a, T>, thread: u64) -> Guard<'a, T> {
+        if self.bias.enter(thread) { self.lock.guard(&self.bias.inside) } else { usual }
     }
 }
 
@@ -205,7 +213,18 @@ mod tests {
     }
 
     #[test]
-    fn nor_when_one_thread_keeps_earning_the_favour() {
+    fn a_holder_cannot_enter_again_on_any_turn() {
+        assert!(crate::bias::register(), "the kernel refuses membarrier");
+        let lock = super::BiasedLock::new(());
+        for turn in 0..20_000 {
+            let _held = if turn < 10_000 { lock.lock() } else { lock.try_lock().unwrap() };
+            // Asking ends a favour, which so is earned again and again.
+            assert!(lock.try_lock().is_none(), "turn {turn}");
+        }
+    }
+
+    #[test]
+    fn no_update_is_lost_when_one_thread_keeps_earning_the_favour() {
         assert!(crate::bias::register(), "the kernel refuses membarrier");
         let (lock, thread) = (super::BiasedLock::new(0u64), super::this_thread());
         let (ask, asked) = std::sync::mpsc::channel();

@@ -82,6 +82,7 @@ fn fuzz_garbage_never_leads_outside() {
             mutator.overwrite(&mut bytes);
             word.store(u64::from_le_bytes(bytes), Ordering::Relaxed);
             loop {
+                assert!(consumer.peek().is_none_or(|(tag, bytes)| is_within(tag, bytes)));
                 match consumer.pop(is_within) {
                     Ok(Some(is_within)) => assert!(is_within),
                     end => return end.is_ok(),
