@@ -155,6 +155,10 @@ impl<R: Default> Requester<R> {
         }
         if work.flags.contains(SendFlags::SIGNALED) && qp.config.service.is_reliable() {
             self.stopwatch.posted(host, self.finished.wrapping_add(self.queue.len() as u32));
+            // Only a tick ends a long stride, and the shortcut asks for none.
+            if self.stopwatch.may_skip() {
+                self.timer.watch(host);
+            }
         }
         if !self.is_running() {
             self.flush(qp, host);

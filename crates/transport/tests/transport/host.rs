@@ -60,6 +60,8 @@ pub struct Node {
     pub events: RefCell<Vec<Event>>,
     pub state: Cell<State>,
     pub counters: [Cell<u64>; Counter::COUNT],
+    /// How many requests have been timed.
+    pub samples: Cell<u32>,
 }
 
 impl Node {
@@ -87,6 +89,7 @@ impl Node {
             events: RefCell::default(),
             state: Cell::default(),
             counters: Default::default(),
+            samples: Cell::default(),
         }
     }
 
@@ -242,6 +245,10 @@ impl Host for Node {
 
     fn now(&self) -> Duration {
         self.clock.get()
+    }
+
+    fn note_latency(&self, _: Duration, _: u32) {
+        self.samples.set(self.samples.get() + 1);
     }
 
     fn xrc_domain(&self, srq: u32) -> Option<u32> {

@@ -85,6 +85,22 @@ fn reads_wait_for_their_limit_and_a_fence_waits_for_reads() {
 }
 
 #[test]
+fn a_request_long_after_a_burst_of_shortcuts_is_timed() {
+    let pair = Setup::default().connect();
+    pair.a.host.takes_shortcuts.set(true);
+    let write = || {
+        pair.a.post(1, Write(at(0)), &[sge(0, 8)]);
+        assert_eq!(pair.a.sent(), [(1, Success)]);
+    };
+    (0..2000).for_each(|_| write());
+    let samples = pair.a.host.samples.get();
+    assert!(samples < 20, "{samples}");
+    pair.run(std::time::Duration::from_secs(1));
+    write();
+    assert_eq!(pair.a.host.samples.get(), samples + 1);
+}
+
+#[test]
 fn a_shortcut_never_overtakes_the_link() {
     let pair = Setup::default().connect();
     pair.a.host.takes_shortcuts.set(true);
