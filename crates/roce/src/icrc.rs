@@ -9,7 +9,7 @@ use crate::UDP_PORT;
 use crate::packet::{Headers, Malformed, Packet};
 
 /// The length of the invariant CRC.
-pub const ICRC_LEN: usize = 4;
+pub(crate) const ICRC_LEN: usize = 4;
 /// The ones that stand for InfiniBand's local route header.
 const ONES: usize = 8;
 const UDP_LEN: usize = 8;

@@ -1,7 +1,8 @@
 //! Whole InfiniBand packets, from the local route header to the variant CRC, for captures (clause 7.7).
 
 use cordage_ring::{Bytes, Space};
-use cordage_transport::frame::{GRH_LEN, Header};
+use cordage_transport::Mtu;
+use cordage_transport::frame::{GRH_LEN, Header, OFFER, Op};
 
 use crate::icrc::{ICRC_LEN, VARIANT_BYTE};
 use crate::opcode::Transport;
@@ -31,6 +32,10 @@ impl From<&Header> for Route<'_> {
 
 /// Shows `emit` each packet of a frame, apart from [`Segments::carried_ack`].
 pub fn frame(header: &Header, payload: Bytes<'_>, mut emit: impl FnMut(&[u8])) {
+    // An offer has no payload, and says what it is in place of its MTU.
+    let is_offer = header.op() == Some(Op::Send) && header.detail == OFFER;
+    let detail = if is_offer { Mtu::B4096 as u8 } else { header.detail };
+    let header = &Header { detail, ..*header };
     let segments = Segments::new(header, payload);
     let global = segments.global_route().copied();
     for (packet, payload) in segments {

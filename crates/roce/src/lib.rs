@@ -14,7 +14,7 @@ mod segment;
 mod train;
 
 pub use assemble::{Assembler, Ends};
-pub use icrc::{Envelope, ICRC_LEN};
+pub use icrc::Envelope;
 pub use opcode::{Kind, Place, Transport};
 pub use pacer::{NOTIFICATION_GAP, Pacer};
 pub use packet::{Headers, Malformed, Packet};

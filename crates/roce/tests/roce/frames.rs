@@ -121,3 +121,17 @@ fn fuzz_packets_are_refused_or_keep_their_meaning() {
         is_taken
     });
 }
+
+#[test]
+fn a_capture_shows_an_offer_as_an_empty_send() {
+    let header = Header {
+        version: frame::VERSION,
+        kind: (Service::Rc as u8) << 4 | Op::Send as u8,
+        flags: Flags::FIRST | Flags::LAST,
+        detail: frame::OFFER,
+        ..Header::default()
+    };
+    let mut opcodes = Vec::new();
+    cordage_roce::infiniband::frame(&header, [][..].into(), |packet| opcodes.push(packet[8]));
+    assert_eq!(opcodes, [4]);
+}
