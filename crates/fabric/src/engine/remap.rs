@@ -12,6 +12,7 @@ use cordage_transport::Access;
 
 use super::shortcut;
 use crate::endpoint::Attachment;
+use crate::memory::guarded;
 use crate::memory::keys::Grant;
 use crate::memory::mappable::Origin;
 use crate::memory::remap::{self, Extent, Span, common};
@@ -94,12 +95,29 @@ pub unsafe fn before_mremap(address: usize, len: usize, new_len: usize, flags: c
         moved.is_spoilt = true;
         for (&(_, key), (span, endpoint)) in &book.regions {
             if common(span, &moved.extent.span()).is_some() {
-                shortcut::unmap(endpoint, key);
+                shortcut::withdraw(endpoint, key);
             }
         }
     }
-    // SAFETY: no key leads to the files any more. Nobody uses memory that may move under them.
+    // SAFETY: no shortcut leads to the pages any more. Nobody uses memory that may move under them.
     unsafe { remap::restore_for_mremap(&span, flags & libc::MREMAP_MAYMOVE != 0) }
+}
+
+/// A region's whole pages, without the first if that begins a block which glibc has mapped. `realloc` goes
+/// round the hook on `mremap`, but copies a block that is in two mappings.
+///
+/// # Safety
+/// As for [`publish`].
+unsafe fn movable_pages(span: &Span) -> Option<Span> {
+    const IS_MMAPPED: usize = 2;
+    let page = rustix::param::page_size();
+    let pages = common(&(span.start.next_multiple_of(page)..span.end / page * page), span)?;
+    let mut header = [0usize; 2];
+    // SAFETY: the caller's promise, and the destination is as long as that.
+    unsafe { guarded::copy(header.as_mut_ptr().cast(), pages.start as _, size_of_val(&header)) }
+        .ok()?;
+    let is_block = header[0] == 0 && header[1] > page && header[1] % page == IS_MMAPPED;
+    common(&(pages.start + usize::from(is_block) * page..pages.end), span)
 }
 
 impl Book {
@@ -109,8 +127,8 @@ impl Book {
         if let Some(moved) = self.moved.iter().find(|it| !it.is_spoilt && it.extent.serves(span)) {
             return Some(moved.extent.origin());
         }
-        let page = rustix::param::page_size();
-        let pages = common(&(span.start.next_multiple_of(page)..span.end / page * page), span)?;
+        // SAFETY: the caller's promise.
+        let pages = unsafe { movable_pages(span) }?;
         self.sweep(&pages);
         if self.abstain > 0 {
             self.abstain -= 1;

@@ -183,16 +183,13 @@ pub(crate) fn revoke(endpoint: &Endpoint, key: u32) {
     if endpoint.keys.hide(key) {
         endpoint.numbers.all().for_each(|pair| pair.machine.synchronise());
     }
-    if published(&endpoint.inbox, key).is_some() {
-        endpoint.inbox.keys[keys::index(key) as usize].key.store(0, Ordering::Relaxed);
-        await_copies(endpoint, |_, through| through == key);
-    }
+    withdraw(endpoint, key);
 }
 
-/// Ends the plain copies through a key, which stands.
-pub(crate) fn unmap(endpoint: &Endpoint, key: u32) {
+/// Ends the shortcuts through a key, which stands.
+pub(crate) fn withdraw(endpoint: &Endpoint, key: u32) {
     if published(&endpoint.inbox, key).is_some() {
-        endpoint.inbox.keys[keys::index(key) as usize].token.store(0, Ordering::Relaxed);
+        endpoint.inbox.keys[keys::index(key) as usize].key.store(0, Ordering::Relaxed);
         await_copies(endpoint, |_, through| through == key);
     }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use cordage_link::inbox::SharedGrant;
 use cordage_ring::fork::Generation;
+use cordage_ring::process::uncancellable;
 use cordage_transport::Lock;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::{self, Errno};
@@ -51,9 +52,9 @@ pub(super) fn create(len: usize) -> Result<(OwnedFd, u64)> {
 }
 
 /// Frees a memory file's pages. Peers may keep it mapped for long, and are not to keep those.
-pub(super) fn empty(file: BorrowedFd<'_>, len: usize) {
+pub(super) fn empty(file: BorrowedFd<'_>, part: std::ops::Range<usize>) {
     let all = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    let _ = fs::fallocate(file, all, 0, len as u64);
+    let _ = fs::fallocate(file, all, part.start as u64, part.len() as u64);
 }
 
 /// How much address space a view of a file takes. The odd excess tells it from a program's remapped pages,
@@ -190,7 +191,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         if !self.generation.is_inherited() {
             self.all.0.lock().retain(|(origin, _)| *origin != self.origin);
-            empty(self.file.as_fd(), self.mapping.len);
+            empty(self.file.as_fd(), 0..self.mapping.len);
         }
     }
 }
@@ -220,7 +221,7 @@ impl Mapped {
         if self.0.len() == KEPT {
             self.0.remove(0);
         }
-        self.0.push((origin.token, Mapping::of_peer(process, origin)));
+        self.0.push((origin.token, uncancellable(|| Mapping::of_peer(process, origin))));
         self.0.len() - 1
     }
 

@@ -108,13 +108,55 @@ CASE(a_mapping_grows_elsewhere, SOLO) {
 
 CASE(a_registered_block_can_be_reallocated, SOLO) {
     CHECK(mallopt(M_MMAP_THRESHOLD, 64 * KIB));
-    uint8_t *block = MADE(malloc(MIB));
-    fill(block, MIB, 1);
-    struct ibv_mr *mr = enlist(block, MIB);
-    CHECK(is_moved(block + MIB / 2));
-    block = MADE(realloc(block, 8 * MIB));
-    OK(ibv_dereg_mr(mr));
-    CHECK(holds(block, MIB, 1));
-    fill(block, 8 * MIB, 2);
-    free(block);
+    for (int is_rounded = 0; is_rounded < 2; is_rounded++) {
+        uint8_t *block = MADE(malloc(MIB));
+        fill(block, MIB, 1);
+        /* Registration caches round outward to whole pages. */
+        struct ibv_mr *mr = is_rounded ? enlist((void *)((uintptr_t)block & -PAGE), MIB + PAGE)
+                                       : enlist(block, MIB);
+        CHECK(is_moved(block + MIB / 2));
+        block = MADE(realloc(block, 8 * MIB));
+        CHECK(holds(block, MIB, 1));
+        fill(block, 8 * MIB, 2);
+        OK(ibv_dereg_mr(mr));
+        CHECK(holds(block, 8 * MIB, 2));
+        free(block);
+    }
+}
+
+CASE(no_write_is_lost_while_a_mapping_grows, PAIR) {
+    enum { WORDS = 20000, SIZE = 64 << 20 };
+    uint64_t *words = (uint64_t *)map_pages(2 * SIZE);
+    struct region region = share(enlist(words, SIZE));
+    struct ibv_qp *qp = connected(OPTIONS());
+    if (is_target) {
+        OK(munmap(region.bytes + SIZE, SIZE));
+        while (!((volatile uint64_t *)words)[0])
+            ;
+        CHECK(mremap(words, SIZE, SIZE + PAGE, 0) == words || errno == ENOMEM);
+    }
+    for (size_t at = 0; at < WORDS && !is_target; at++) {
+        words[at] = at + 1;
+        post(qp, IBV_WR_RDMA_WRITE, 1, piece(region, 8 * at, 8), remote_at(region, 8 * at));
+        DONE(qp, 1);
+    }
+    barrier();
+    for (size_t at = 0; at < WORDS; at++)
+        EQUAL(words[at], at + 1);
+}
+
+CASE(pages_are_mended_where_proc_cannot_be_read, SOLO) {
+    uint8_t *pages = moved_pages(1)->addr;
+    /* With every descriptor's number forbidden, no file opens in the child either. */
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, 0}));
+    pid_t child = fork();
+    if (child == 0) {
+        CHECK(holds(pages, LENGTH, 1));
+        fill(pages, LENGTH, 2);
+        _exit(0);
+    }
+    check_child(child);
+    CHECK(holds(pages, LENGTH, 1));
+    OK(madvise(pages + PAGE, PAGE, MADV_FREE));
+    CHECK(is_zero(pages + PAGE, PAGE) && !is_zero(pages, PAGE) && !is_zero(pages + 2 * PAGE, PAGE));
 }

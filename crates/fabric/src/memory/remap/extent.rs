@@ -4,7 +4,7 @@
 //! flags and its policy, and lets the kernel join it to its neighbours again.
 
 use std::ffi::c_void;
-use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd};
 use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize, Ordering};
 
 use rustix::io::{self, Errno};
@@ -75,6 +75,12 @@ impl Slot {
         start..start + self.len.load(Ordering::Relaxed)
     }
 
+    /// How they were mapped then, which is all that is known where `/proc` cannot be read.
+    pub(super) fn first_area(&self) -> Area {
+        let protection = MprotectFlags::READ | MprotectFlags::WRITE;
+        Area { span: self.span(), protection, offset: 0, backing: Backing::File(self.token()) }
+    }
+
     /// Makes a mapping of its file private memory again. False leaves it as it was.
     ///
     /// # Safety
@@ -96,21 +102,30 @@ impl Slot {
         len == 0 || put_back().is_ok()
     }
 
-    /// Closes the file, unless the program has. With `empty`, its pages are freed first.
-    pub(super) fn close(&self, _: &Exclusive, empty: bool) {
-        let descriptor = self.descriptor.load(Ordering::Relaxed);
+    /// Its file, unless the program has closed that.
+    fn file(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: it is only asked what it is, until it is known to be ours.
-        let file = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        let file = unsafe { BorrowedFd::borrow_raw(self.descriptor.load(Ordering::Relaxed)) };
         let inode = self.inode.load(Ordering::Relaxed);
-        if rustix::fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(mappable::SEALS))
-            && rustix::fs::fstat(file).is_ok_and(|status| status.st_ino == inode)
-        {
-            if empty {
-                mappable::empty(file, self.span().len());
-            }
-            // SAFETY: it is ours, and the slot is freed next.
-            unsafe { io::close(descriptor) };
+        let is_ours = rustix::fs::fcntl_get_seals(file)
+            .is_ok_and(|it| it.contains(mappable::SEALS))
+            && rustix::fs::fstat(file).is_ok_and(|status| status.st_ino == inode);
+        is_ours.then_some(file)
+    }
+
+    /// Frees the pages that were moved from a part of its span.
+    pub(super) fn discard(&self, part: &Span) {
+        let start = self.span().start;
+        self.file().inspect(|file| mappable::empty(*file, part.start - start..part.end - start));
+    }
+
+    /// Closes the file. With `empty`, its pages are freed first.
+    pub(super) fn close(&self, _: &Exclusive, empty: bool) {
+        if empty {
+            self.discard(&self.span());
         }
+        // SAFETY: it is ours, and the slot is freed next.
+        self.file().inspect(|file| unsafe { io::close(file.as_raw_fd()) });
     }
 
     pub(super) fn free(&self, _: &Exclusive) {

@@ -7,6 +7,7 @@ use cordage_ring::Lock;
 use rustix::mm::{MprotectFlags, mprotect};
 use rustix::pipe::{PipeFlags, pipe_with};
 
+use super::areas::Area;
 use super::extent::Slot;
 use super::others::Exclusive;
 
@@ -46,7 +47,7 @@ extern "C" fn child() {
     exclusive.forget_threads();
     // Closing the files first leaves a descriptor for reading the mappings.
     if Slot::in_use().map(|slot| slot.close(&exclusive, false)).count() > 0 {
-        Slot::each_area(|slot, area| {
+        let mend = |slot: &Slot, area: Area| {
             // SAFETY: this is the only thread. A page that cannot be copied is taken away, as under
             // `ibv_fork_init`, so that the parent's is safe.
             unsafe {
@@ -54,7 +55,10 @@ extern "C" fn child() {
                     let _ = mprotect(area.span.start as _, area.span.len(), MprotectFlags::empty());
                 }
             }
-        });
+        };
+        if !Slot::each_area(mend) {
+            Slot::in_use().for_each(|slot| mend(slot, slot.first_area()));
+        }
         Slot::in_use().for_each(|slot| slot.free(&exclusive));
     }
     // Closing would do, unless a child that another thread is spawning has the pipe too.

@@ -28,7 +28,7 @@ pub unsafe fn before_madvise(address: usize, len: usize, advice: c_int) -> c_int
         return advice;
     }
     let mut found = false;
-    Slot::each_area(|_, area| {
+    let is_known = Slot::each_area(|_, area| {
         if let Some(part) = area.within(&span) {
             found = true;
             // SAFETY: the program has given up their contents.
@@ -36,6 +36,9 @@ pub unsafe fn before_madvise(address: usize, len: usize, advice: c_int) -> c_int
                 unsafe { mm::madvise(part.span.start as _, part.span.len(), Advice::LinuxRemove) };
         }
     });
+    for slot in Slot::in_use().filter(|_| !is_known) {
+        found |= common(&slot.span(), &span).inspect(|part| slot.discard(part)).is_some();
+    }
     // It is one way in which the lazy advice may be carried out, and a file refuses that.
     if found && advice == libc::MADV_FREE { libc::MADV_DONTNEED } else { advice }
 }
