@@ -54,7 +54,8 @@ struct cordage_event {
 };
 
 /* Takes a bound queue pair's next event. It waits up to timeout_ms, or for ever if that is
- * negative.
+ * negative. It is no cancellation point: a thread that is to be cancelled waits on the descriptor
+ * that cordage_arm gives.
  *
  * EAGAIN: there was none. */
 int cordage_pop(struct ibv_qp *bound, struct cordage_event *event, int timeout_ms);

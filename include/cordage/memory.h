@@ -10,9 +10,10 @@ extern "C" {
 #endif
 
 /* Allocates `length` zeroed bytes, aligned to a page, and registers them as ibv_reg_mr would. They
- * are at (*mr)->addr until ibv_dereg_mr frees them. Peers of the same user on the same host map
- * them, and any other region within them, so that their WRITEs and READs need no system call and
- * no thread of this process. It takes a descriptor, and a forked child shares the bytes.
+ * are at (*mr)->addr until ibv_dereg_mr or ibv_close_device frees them. Peers of the same user on
+ * the same host map them, and any other region within them, so that their WRITEs and READs need no
+ * system call and no thread of this process. It takes a descriptor, and a forked child shares the
+ * bytes.
  *
  * ENOMEM: there is not that much memory, or the tenant may register no more.
  * EOPNOTSUPP: the protection domain is not a cordage device's. */

@@ -69,7 +69,7 @@ impl Frames for Run<'_> {
 
 /// A record's header and payload, if it is a frame.
 #[inline(always)]
-fn frame(tag: u8, bytes: Bytes<'_>) -> Option<(Header, Bytes<'_>)> {
+pub(crate) fn frame(tag: u8, bytes: Bytes<'_>) -> Option<(Header, Bytes<'_>)> {
     let (header, rest) = bytes.take::<Header>()?;
     match tag {
         tag::FRAME => Some((header, rest)),

@@ -97,7 +97,7 @@ pub struct Head {
     pub card: crate::status::card::Name,
     /// How many bulletins have been posted.
     pub edition: AtomicU32,
-    /// Changes before the endpoint waits for announced copies. If it is zero, it never does.
+    /// Raised before the endpoint waits for announced copies. Zero means that it keeps no such count.
     pub revocations: AtomicU32,
 }
 

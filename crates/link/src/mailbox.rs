@@ -19,7 +19,7 @@ use crate::EndpointId;
 use crate::bitmap::Bitmap;
 use crate::directory::Directory;
 use crate::outbound::Pushed;
-use crate::record::{GAP, tag};
+use crate::record::tag;
 
 /// Further endpoints use lanes from the start.
 const MAILBOXES: usize = 512;
@@ -224,7 +224,7 @@ impl Mailbox {
     /// Rings its owner's doorbell.
     pub fn ring(&self) -> bool {
         let bell = Bell::open(self.office.folder.as_fd(), &format!("{}.bell", self.owner.get()));
-        bell.map(|bell| bell.ring()).is_ok()
+        cordage_ring::process::uncancellable(|| bell.map(|bell| bell.ring()).is_ok())
     }
 
     /// Says that from now on every letter needs the progress thread, unless somebody is in the bed.
@@ -327,13 +327,13 @@ impl Mailbox {
         for &(label, cell) in &*order {
             let address = self.cell(cell).address.load(Ordering::Relaxed);
             let [len, kind, ..] = label.to_le_bytes();
-            let frame = Bytes::of(&self.cell(cell).body).split(len.into()).0.take::<Header>();
+            let frame =
+                crate::inbound::frame(kind, Bytes::of(&self.cell(cell).body).split(len.into()).0);
             if let (Some(from), Some((header, rest))) =
                 (EndpointId::new((address >> 32) as u32), frame)
                 && address as u32 == self.owner.get()
             {
-                let gap = if kind == tag::ALIGNED_FRAME { GAP } else { 0 };
-                each((from, (label >> 16) as u16), &header, rest.split(gap).1);
+                each((from, (label >> 16) as u16), &header, rest);
             }
             self.cell(cell).address.store(0, Ordering::Release);
             self.free_cell(cell);

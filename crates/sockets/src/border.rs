@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{mem, ptr};
 
+use cordage_ring::process::restarts;
 use libc::sigset_t;
 use rustix::io::Errno;
 
@@ -30,6 +31,10 @@ pub fn inside<T>(work: impl FnOnce() -> T) -> Option<T> {
 /// Enters such work until [`leave`]. False if the thread is in it already.
 pub fn enter() -> bool {
     !INSIDE.replace(true)
+}
+
+pub fn is_inside() -> bool {
+    INSIDE.get()
 }
 
 pub fn leave() {
@@ -120,20 +125,6 @@ impl HeldSignals {
             })
         }
     }
-}
-
-/// Whether the handlers of the chosen signals all have `SA_RESTART`. `None` if none has a handler.
-pub fn restarts(chosen: impl Fn(c_int) -> bool) -> Option<bool> {
-    let flags = (1..=libc::SIGRTMAX()).filter(|signal| chosen(*signal)).filter_map(|signal| {
-        // SAFETY: all zeros is an action, and the call only fills it in.
-        let action = unsafe {
-            let mut action: libc::sigaction = mem::zeroed();
-            libc::sigaction(signal, ptr::null(), &mut action);
-            action
-        };
-        (action.sa_sigaction > libc::SIG_IGN).then_some(action.sa_flags & libc::SA_RESTART != 0)
-    });
-    flags.reduce(|all, this| all && this)
 }
 
 impl Drop for HeldSignals {

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use cordage_ring::process::{can_interrupt, restarts};
 use cordage_stream::cursors::Cursors;
 use cordage_stream::{Reading, Reason, Sent, Sink, Source, Wire, now};
 use libc::{MSG_DONTWAIT, MSG_PEEK, iovec};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::Timeout;
 
-use crate::border::{HeldSignals, SavedErrno, checked, inside, restarts};
+use crate::border::{HeldSignals, SavedErrno, checked, inside};
 use crate::buffers::Buffers;
 use crate::connection::{Connection, Orphans};
 use crate::wait::{self, Sleep, Spinner};
@@ -152,7 +153,7 @@ impl Read<'_> {
         match distant::sleep(vec![distant::readable(self.fd)], sleep, || self.is_ready()) {
             Ok(false) => Err(Errno::AGAIN),
             Err(Errno::INTR)
-                if !partial && sleep.time.is_none() && restarts(|_| true) == Some(true) =>
+                if !partial && sleep.time.is_none() && restarts(can_interrupt) == Some(true) =>
             {
                 Ok(())
             }
@@ -202,6 +203,7 @@ pub unsafe fn receive(fd: c_int, parts: *const iovec, count: usize, flags: c_int
 /// As for [`receive`].
 unsafe fn receive_on(fd: c_int, parts: *const iovec, count: usize, flags: c_int) -> Option<isize> {
     const PEEK_ALL: c_int = MSG_PEEK | libc::MSG_WAITALL;
+    cancellation_point();
     let connection = inside(|| {
         let connection = table::connection(fd).filter(|_| process::is_active())?;
         connection.channel.attend(&mut connection.socket(fd, 0)).then_some(connection)
@@ -283,9 +285,11 @@ pub unsafe fn send(
     }
     // SAFETY: the caller's promise. A list of one is this library's own, or is read by the call anyway.
     let weight = if count == 1 { unsafe { parts.as_ref() }.map_or(0, |it| it.iov_len) } else { 0 };
-    let Some(connection) = table::count_use(fd, weight).then(|| connection(fd)).flatten() else {
-        return next();
-    };
+    let connection = table::count_use(fd, weight).then(|| {
+        cancellation_point();
+        connection(fd)
+    });
+    let Some(connection) = connection.flatten() else { return next() };
     // SAFETY: the caller's promise.
     let buffers = unsafe { Buffers::new(fd, parts, count, false) };
     match buffers.filter(|_| plain && flags & !SEND_FLAGS == 0 && takes_ring(&connection)) {
@@ -300,6 +304,13 @@ pub unsafe fn send(
         },
         None => past(fd, &connection, flags, next),
     }
+}
+
+/// A call that the ring serves reaches none of libc's.
+#[inline]
+fn cancellation_point() {
+    // SAFETY: no lock is held, and every frame up to the hook may unwind.
+    unsafe { crate::hidden::pthread_testcancel::call() }
 }
 
 #[inline]
@@ -334,7 +345,7 @@ fn await_room(fd: c_int, connection: &Connection, flags: c_int) -> Result<usize>
         await_socket(fd, libc::POLLOUT, socket.timeout(Timeout::Send)),
         socket.timeout(Timeout::Send),
     ) {
-        (Err(Errno::INTR), None) if restarts(|_| true) != Some(false) => Ok(0),
+        (Err(Errno::INTR), None) if restarts(can_interrupt) != Some(false) => Ok(0),
         (result, _) => result,
     }
 }

@@ -3,6 +3,9 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use cordage_ring::process::uncancellable;
 
 pub fn errno() -> c_int {
     // SAFETY: libc returns this thread's errno, which is always valid.
@@ -92,17 +95,9 @@ pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno(libc::EIO)))
 }
 
-/// Puts off the thread's cancellation, which would abort the process if it unwound into [`catch`].
-pub fn uncancellable<T>(work: impl FnOnce() -> T) -> T {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
-    }
-    let mut previous = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous);
-    let result = work();
-    pthread_setcancelstate(previous, &mut 0);
-    result
+/// A panic that [`catch`] has stopped must not fail every later call.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The ways in which verbs report failure. Each verb's man page says which it uses.

@@ -1,10 +1,11 @@
 //! The process's endpoints on the fabric, one for each device that it opens.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use cordage_abi::view::{DEVICES, ROCE};
 use cordage_fabric::{Device, Ethernet, Fabric, Options, Port, Result};
 
+use crate::border::lock;
 use cordage_ring::fork::PerProcess;
 
 static OPEN: PerProcess<[Mutex<Weak<Device>>; DEVICES.len()]> = PerProcess::new();
@@ -19,7 +20,7 @@ fn options(index: usize) -> Result<Options> {
 
 /// A device's port, which can be asked for without opening the device.
 pub fn port(index: usize) -> Result<Port> {
-    let open = OPEN.get()[index].lock().unwrap_or_else(PoisonError::into_inner).upgrade();
+    let open = lock(&OPEN.get()[index]).upgrade();
     let options = options(index)?;
     open.map_or_else(|| Fabric::open(&options)?.port(&options), |device| Ok(device.port()))
 }
@@ -33,7 +34,7 @@ pub fn ethernet() -> Result<Option<Ethernet>> {
 ///
 /// Whoever uses the endpoint holds on to the `Arc`. The process leaves the fabric with the last.
 pub fn device(index: usize) -> Result<Arc<Device>> {
-    let mut current = OPEN.get()[index].lock().unwrap_or_else(PoisonError::into_inner);
+    let mut current = lock(&OPEN.get()[index]);
     if let Some(device) =
         current.upgrade().filter(|device| !device.is_inherited() && !device.has_failed())
     {

@@ -27,7 +27,9 @@ fn both_kinds() -> impl Iterator<Item = Fabric> {
 
 #[test]
 fn nothing_is_said_of_a_faultless_program() {
-    assert_eq!(explained(&Fabric::new(), "faultless").stderr, "");
+    for case in ["faultless", "successive_shared_queues"] {
+        assert_eq!(explained(&Fabric::new(), case).stderr, "");
+    }
 }
 
 #[test]

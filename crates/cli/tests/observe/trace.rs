@@ -63,5 +63,7 @@ fn a_stock_program_works_while_it_is_watched() {
         &client.stderr,
         &["rdma_cm connect = 0", "[thread *] ibv_get_cq_event(channel *) -> CQ"],
     );
+    let failures: Vec<_> = client.stderr.lines().filter(|it| it.contains("failed with")).collect();
+    assert!(failures.iter().all(|it| !it.contains("ibv_get_device_index")), "{failures:?}");
     assert_lines(&server.succeed().stderr, &["ibv_poll_cq(*RDMA_READ 64 B SUCCESS"]);
 }

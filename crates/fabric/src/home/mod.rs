@@ -18,6 +18,7 @@ use cordage_link::mailbox::{Mailbox, Office};
 use cordage_link::names::{Name, Ticket};
 use cordage_link::status::Snapshot;
 use cordage_link::{Door, EndpointId};
+use cordage_ring::process::uncancellable;
 use cordage_ring::{Bell, Lifeline, Segment, Watch};
 use cordage_transport::Refusal;
 use rustix::fs::{self, AtFlags, OFlags};
@@ -227,14 +228,15 @@ impl Fabric {
         }
     }
 
+    /// Posts and polls get here, and the C border leaves those cancellable.
     pub(crate) fn meet(&self, id: EndpointId) -> Result<Met> {
-        match &self.home {
+        uncancellable(|| match &self.home {
             Home::Embedded(folder) => folder.meet(id),
             Home::Managed(_) if id.is_proxy() => {
                 Ok(self.directory.abroad.lid_of(id).map_or(Met::Gone, Met::Distant))
             }
             Home::Managed(daemon) => daemon.meet(id),
-        }
+        })
     }
 
     /// Gives a new endpoint of an embedded fabric a mailbox, if one is to be had.
@@ -247,13 +249,13 @@ impl Fabric {
 
     /// The lifeline of an embedded fabric's endpoint, unless that has ended.
     pub(crate) fn watch(&self, id: EndpointId) -> Result<Option<Watch>> {
-        self.folder().map_or(Ok(None), |folder| folder.watch(id))
+        self.folder().map_or(Ok(None), |folder| uncancellable(|| folder.watch(id)))
     }
 
     /// Whether an endpoint is running. One that cannot be looked at counts as running.
     pub(crate) fn is_alive(&self, id: EndpointId) -> bool {
         match &self.home {
-            Home::Embedded(folder) => folder.is_alive(id),
+            Home::Embedded(folder) => uncancellable(|| folder.is_alive(id)),
             Home::Managed(_) if id.is_proxy() => self.directory.abroad.lid_of(id).is_some(),
             Home::Managed(daemon) => {
                 matches!(daemon.call(&Request::IsAlive(id)), Ok((Reply::Done, _)))
@@ -275,7 +277,7 @@ impl Fabric {
         inbox: &Arc<Segment<Inbox>>,
         part: &P,
     ) -> Result<()> {
-        self.folder().map_or(Ok(()), |folder| folder.reserve(id, inbox, part))
+        self.folder().map_or(Ok(()), |folder| uncancellable(|| folder.reserve(id, inbox, part)))
     }
 
     pub(crate) fn claim_block(&self, id: EndpointId) -> Result<u32> {

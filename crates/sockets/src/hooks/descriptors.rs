@@ -2,9 +2,11 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
 
+use cordage_ring::process::uncancellable;
 use cordage_stream::Reason;
 use libc::{FILE, sockaddr, socklen_t};
 
+use crate::border::is_inside;
 use crate::border::{checked, inside};
 use crate::socket::needs_kernel;
 use crate::transfer::send_opaque;
@@ -35,9 +37,10 @@ export! {
         next()
     }
 
+    // This library's own descriptors come here too, and its work must not be cancelled.
     [close, __close](fd: c_int) -> c_int {
         table::close(fd);
-        next()
+        if is_inside() { uncancellable(next) } else { next() }
     }
 
     [close_range](first: c_uint, last: c_uint, flags: c_uint) -> c_int {

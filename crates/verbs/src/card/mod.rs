@@ -46,20 +46,15 @@ mod post;
 mod registry;
 
 use std::cell::Cell;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cordage_fabric::card::{Card, Op};
 
-use crate::border::{Errno, Result, catch, keeping_errno, uncancellable};
+use crate::border::{Errno, Result, catch, keeping_errno, lock, uncancellable};
 use crate::watch::{Arg, Because};
 
 thread_local! {
     /// The stock library builds some verbs from others, which must not count again.
     static INSIDE: Cell<bool> = const { Cell::new(false) };
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs work of our own that may make system calls.

@@ -20,8 +20,8 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cordage_abi::ucma::RDMA_USER_CM_CMD_GET_EVENT;
 use cordage_ring::fork::PerProcess;
@@ -30,7 +30,7 @@ use self::channel::Channel;
 use self::command::{Command, Plain};
 pub use self::descriptors::{is_garbage, is_marked};
 use self::table::Table;
-use crate::border::{errno, keeping_errno, set_errno};
+use crate::border::{errno, keeping_errno, lock, set_errno, uncancellable};
 
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
 /// The process that last opened a channel.
@@ -41,13 +41,10 @@ thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn with_table<T>(work: impl FnOnce(&mut Table) -> Result<T, c_int>) -> Result<T, c_int> {
     INSIDE.set(true);
-    let result = keeping_errno(|| catch_unwind(AssertUnwindSafe(|| work(&mut lock(TABLE.get())))));
+    let locked = || catch_unwind(AssertUnwindSafe(|| work(&mut lock(TABLE.get()))));
+    let result = keeping_errno(|| uncancellable(locked));
     INSIDE.set(false);
     result.unwrap_or(Err(libc::EIO))
 }

@@ -3,8 +3,9 @@
 //! The calls are libc's, so that a thread can be cancelled in them. Nothing is owned meanwhile.
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
+
+use cordage_ring::process::{can_interrupt, restarts};
 
 use crate::border::errno;
 
@@ -65,16 +66,5 @@ pub fn on_closed(fd: RawFd) -> c_int {
 
 /// `poll` never restarts and does not say which signal came, so all that could have are asked.
 fn every_handler_restarts() -> bool {
-    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
-    let interrupts = |signal| {
-        let mut action = MaybeUninit::<libc::sigaction>::zeroed();
-        // SAFETY: this only reads the action. Zeroes, which stay if it fails, mean the default one.
-        let action = unsafe {
-            libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
-            action.assume_init()
-        };
-        action.sa_sigaction > libc::SIG_IGN && action.sa_flags & libc::SA_RESTART == 0
-    };
-    let faults = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
-    !(1..=libc::SIGRTMAX()).filter(|signal| !faults.contains(signal)).any(interrupts)
+    restarts(can_interrupt) != Some(false)
 }

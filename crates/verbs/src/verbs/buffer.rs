@@ -1,13 +1,14 @@
 //! The verbs of rdma-core 59 and later for registering memory: `ibv_reg_mr_ex` and `ibv_alloc_buf`.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::domain::Pd;
 use super::prelude::*;
 use super::region;
+use crate::border::lock;
 
 /// `struct ibv_mr_init_attr`, which older headers lack. Callers may have fewer of the fields.
 #[repr(C)]
@@ -37,7 +38,7 @@ struct Buffer {
 
 fn buffers() -> MutexGuard<'static, BTreeMap<usize, Buffer>> {
     static BUFFERS: Mutex<BTreeMap<usize, Buffer>> = Mutex::new(BTreeMap::new());
-    BUFFERS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&BUFFERS)
 }
 
 pub fn is_ours(buffer: *mut Opaque) -> bool {

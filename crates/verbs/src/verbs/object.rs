@@ -12,6 +12,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::domain::{Allocator, Pd};
 use super::prelude::*;
+use crate::border::lock;
 
 /// The Rust side of an object.
 pub trait Object: Sized {
@@ -233,7 +234,7 @@ pub struct Objects {
 
 impl Objects {
     fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, Entry>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.entries)
     }
 
     /// Counts an event as given to the program, and returns its object unless that is gone.

@@ -1,6 +1,6 @@
 //! Memory regions and windows.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use fabric::{Access, RawRegion, Window, WindowKind};
 
@@ -8,7 +8,7 @@ use super::device_memory::Dm;
 use super::domain::Pd;
 use super::post::pieces;
 use super::prelude::*;
-use crate::border::set_errno;
+use crate::border::{lock, set_errno};
 
 /// The second is cloned by each of its publications.
 pub struct Mr(Mutex<Registration>, Arc<()>);
@@ -39,7 +39,7 @@ impl Mr {
     }
 
     fn lock(&self) -> MutexGuard<'_, Registration> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 
@@ -161,7 +161,7 @@ pub unsafe fn reregister(
         require(changes != 0 && std::ptr::eq(pd.context(), mr.context()), INVALID)
             .because("nothing is to change, or the protection domain is another context's")?;
         require(!old.region.is_in_use() && !mr.is_lent(), BUSY)
-            .because("a window is still bound to it")?;
+            .because("a window is still bound to it, or it is published")?;
         let (at, len, start) =
             if moved { (at, len, at as u64) } else { (c.addr, c.length, old.start) };
         let access = if changed(IBV_REREG_MR_CHANGE_ACCESS) { access(flags)? } else { old.access };

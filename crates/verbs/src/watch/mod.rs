@@ -124,6 +124,8 @@ impl Call<'_> {
     /// The error number, if the result says that the call has failed.
     fn failure(&self, result: Arg) -> Option<c_int> {
         match (self.returns, result) {
+            // -1 is its answer for a device that the kernel does not number.
+            _ if self.name == "ibv_get_device_index" => None,
             ("code", Arg::Number(code @ 1..)) => Some(code as c_int),
             ("count", Arg::Number(code @ ..0)) => Some(-code as c_int),
             ("status" | "value", Arg::Number(..0)) => Some(errno()),

@@ -196,10 +196,21 @@ static void *wait_for_ever(void *channel) {
     return NULL;
 }
 
+static void *destroy_when_cancelled(void *channel) {
+    pthread_cancel(pthread_self());
+    rdma_destroy_event_channel(channel);
+    pthread_testcancel();
+    return NULL;
+}
+
 CASE(cancellation) {
     struct rdma_event_channel *channel = new_channel();
     pthread_t thread;
     void *result;
+
+    OK(pthread_create(&thread, NULL, destroy_when_cancelled, new_channel()));
+    OK(pthread_join(thread, &result));
+    EQUAL(result, PTHREAD_CANCELED);
 
     OK(pthread_create(&thread, NULL, wait_for_ever, channel));
     OK(pthread_cancel(thread));

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <malloc.h>
 #include <poll.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -244,11 +245,16 @@ static void allocated(void) {
     }
     CHECK(!close(ready[1]) && read(ready[0], &status, 1) == 1);
     CHECK(!cordage_look_up(pd, NULL, "table", wanted(), &region));
+    /* Meeting the owner and mapping its memory close descriptors, and must not act on this. */
+    CHECK(!pthread_cancel(pthread_self()));
     /* This has the owner make its end of the connection, and is too much for its mailbox. */
     CHECK(!post(region.qp, IBV_WR_RDMA_WRITE, piece(0, LARGE), region.rkey) && !next().status);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
     CHECK(!kill(child, SIGSTOP) && waitpid(child, &status, WUNTRACED) == child);
     memset(memory, 7, LARGE);
+    pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
     CHECK(!post(region.qp, IBV_WR_RDMA_WRITE, piece(0, LARGE), region.rkey) && !next().status);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
     CHECK(!kill(child, SIGCONT) && waitpid(child, &status, 0) == child && status == 0);
 }
 

@@ -33,6 +33,18 @@ CASE(faultless, SOLO) {
     close_device();
 }
 
+CASE(successive_shared_queues, SOLO) {
+    struct ibv_srq_init_attr init = {.attr = {.max_wr = 64, .max_sge = 1}};
+    struct ibv_srq *queues[] = {MADE(ibv_create_srq(pd, &init)), MADE(ibv_create_srq(pd, &init))};
+    struct ibv_cq *cq = MADE(ibv_create_cq(context, 100, NULL, NULL, 0));
+    EACH(srq, queues) {
+        OK(ibv_destroy_qp(new_qp(OPTIONS(.depth = 2, .cq = cq, .srq = *srq))));
+        OK(ibv_destroy_srq(*srq));
+    }
+    OK(ibv_destroy_cq(cq));
+    close_device();
+}
+
 CASE(refusals, SOLO) {
     struct region region = new_region(PAGE);
     struct qp_options options = OPTIONS(.depth = 2, .state = IBV_QPS_INIT);

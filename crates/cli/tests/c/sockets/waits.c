@@ -122,6 +122,8 @@ static atomic_int handled;
 static void note(int signal) { handled += signal != 0; }
 
 CASE(a_signal_interrupts_or_restarts_a_sleep) {
+    /* A handler for crashes has no say. */
+    sigaction(SIGILL, &(struct sigaction){.sa_handler = _exit}, NULL);
     for (enum way way = 0; way < WAYS; way++)
         for (int restart = 0; restart < 2; restart++) {
             struct pair p = pair();
@@ -180,6 +182,28 @@ CASE(a_sleeper_can_be_cancelled) {
         pthread_join(thread, &result);
         CHECK(result == PTHREAD_CANCELED);
         warm(p);
+    }
+}
+
+static void *call_when_cancelled(void *argument) {
+    struct job *job = argument;
+    pthread_cancel(pthread_self());
+    job->result = job->set == 0   ? read(job->fd, &(char){0}, 1)
+                  : job->set == 1 ? write(job->fd, "", 1)
+                                  : close(job->fd);
+    return NULL;
+}
+
+CASE(calls_that_need_not_wait_are_cancellation_points) {
+    for (int call = 0; call < 3; call++) {
+        struct pair p = pair();
+        struct job job = {.fd = p.b, .set = call};
+        pthread_t thread;
+        void *result;
+        put(p.a, 0, 1);
+        pthread_create(&thread, NULL, call_when_cancelled, &job);
+        pthread_join(thread, &result);
+        CHECK(result == PTHREAD_CANCELED);
     }
 }
 

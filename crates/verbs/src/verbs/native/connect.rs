@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::ffi::{CString, c_char};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use fabric::dial::{BindOptions, Bound, Caller, Event, Large, Publication};
 use fabric::{Completion, CompletionQueueOptions, QueuePairOptions, Service, Sge};
 
 use super::{because, explained, ours, text};
+use crate::border::lock;
 use crate::verbs::completion::to_c;
 use crate::verbs::domain::Pd;
 use crate::verbs::post::pieces;
@@ -76,10 +77,6 @@ pub struct Reply {
     port: Weak<Port>,
     tenant: Option<CString>,
     large: Mutex<Option<Large>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Role {

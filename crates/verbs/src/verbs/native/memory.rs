@@ -14,6 +14,8 @@ unsafe fn allocate(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     let pd = unsafe { ours::<Pd, _>(pd)? };
+    crate::verbs::faults::refuse(&pd.context().device, "ibv_reg_mr", None)
+        .map_err(|Errno(errno)| because(errno, "a fault rule picked it"))?;
     let access =
         region::access(flags).map_err(|_| because(libc::EINVAL, "unknown access flags"))?;
     let (raw, at) = pd.domain.allocate_raw(len, access).map_err(super::explained)?;

@@ -8,7 +8,7 @@ mod posting;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use cordage_abi::verbs::*;
 use cordage_fabric::explain::names::{STATUSES, counted, list};
@@ -16,6 +16,7 @@ use cordage_fabric::explain::names::{STATUSES, counted, list};
 use super::arguments::chain;
 use super::requests::{Region, Request, Requests};
 use super::{Arg, Call, show, tell};
+use crate::border::lock;
 use cordage_ring::fork::PerProcess;
 
 /// How many objects or requests a sentence names.
@@ -80,7 +81,7 @@ pub struct Undo {
 static LEDGER: PerProcess<Mutex<Ledger>> = PerProcess::new();
 
 fn ledger() -> MutexGuard<'static, Ledger> {
-    LEDGER.get().lock().unwrap_or_else(PoisonError::into_inner)
+    lock(LEDGER.get())
 }
 
 fn address(object: Arg) -> usize {
@@ -229,7 +230,7 @@ pub fn users(object: Arg) -> String {
     match (inventory(users), object) {
         (Some(users), _) => format!("it is still used by {users}"),
         (None, Arg::Qp(_)) => "it is still attached to a multicast group".into(),
-        (None, Arg::Mr(_)) => "a window is still bound to it".into(),
+        (None, Arg::Mr(_)) => "a window is still bound to it, or it is published".into(),
         (None, _) => "another object still uses it".into(),
     }
 }
@@ -304,6 +305,12 @@ impl Ledger {
         }
         if let Some(Number::Key(key)) = object.number {
             undo.mistakes.extend(self.uses_of_region(&object, key));
+        }
+        // It feeds the completion queues of whichever queue pairs have used it.
+        if object.kind == "shared receive queue" {
+            for cq in self.objects.values_mut() {
+                cq.demand -= cq.feeders.remove(&(address, false)).unwrap_or(0);
+            }
         }
         for used in &object.uses {
             let Some(cq) = self.objects.get_mut(used) else { continue };
