@@ -44,7 +44,9 @@ pub(crate) type Victims = Lock<HashMap<usize, (u32, Arc<Breaker>)>>;
 impl Card {
     /// Joins a fabric under the name of a real device.
     pub fn open(options: Options, name: &str) -> Result<Self> {
-        let endpoint = Attachment::new(&Options { card: Some(name.into()), ..options })?;
+        // It carries nothing, so its thread has no use for a core.
+        let options = Options { card: Some(name.into()), progress_cpu: None, ..options };
+        let endpoint = Attachment::new(&options)?;
         Ok(Self { endpoint, allowance: Lock::default() })
     }
 

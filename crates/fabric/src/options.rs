@@ -18,8 +18,8 @@ pub struct Options {
     pub fabric: Option<PathBuf>,
     /// How frames are to leave the process. `None` is the fastest way that policy and the kernel allow.
     pub mode: Option<Mode>,
-    /// Whether WRITE and READ may use `process_vm_writev` and `process_vm_readv`, from this process
-    /// and into it.
+    /// Whether WRITE and READ may use `process_vm_writev`, `process_vm_readv` and mappable memory, from
+    /// this process and into it. Without it, `remap` does nothing.
     pub shortcuts: bool,
     /// Whether memory that is registered for peers' WRITEs or READs is moved to where they can map it.
     /// That can change what the memory means: `docs/memory.md` says how.

@@ -14,14 +14,15 @@ pub fn is_local(mut address: SocketAddr) -> bool {
 }
 
 /// The address that this host would send to another from. Nothing is sent.
-pub(super) fn source_for(destination: SocketAddr) -> Option<IpAddr> {
+pub(super) fn source_for(mut destination: SocketAddr) -> Option<IpAddr> {
     let any: IpAddr = if destination.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
     } else {
         Ipv6Addr::UNSPECIFIED.into()
     };
     let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect((destination.ip(), destination.port().max(1))).ok()?;
+    destination.set_port(destination.port().max(1));
+    socket.connect(destination).ok()?;
     socket.local_addr().ok().map(|own| own.ip())
 }
 

@@ -10,6 +10,7 @@ use cordage_transport::{MAX_READS, Service, State};
 
 use super::{Error, Id, Sink, Space};
 use crate::api::handle;
+use crate::endpoint::FAILURE_CHECK;
 use crate::{Device, QueuePair};
 
 /// An id's events.
@@ -34,9 +35,14 @@ impl Events {
         self.device.look_out(|| self.receiver.try_recv().is_ok_and(|it| early.set(it).is_ok()));
         let block = || {
             self.device.prepare_to_block();
-            self.receiver.recv().expect("the id holds the sender")
+            loop {
+                match self.receiver.recv_timeout(FAILURE_CHECK) {
+                    Ok(event) => return Ok::<_, Error>(event),
+                    Err(_) => self.device.endpoint.check_usable()?,
+                }
+            }
         };
-        match early.into_inner().unwrap_or_else(block) {
+        match early.into_inner().map_or_else(block, Ok)? {
             (_, Event::Rejected { reason, private_data }) => {
                 Err(Error::Rejected(reason, private_data))
             }

@@ -91,11 +91,7 @@ impl Endpoint {
         drop(meeting);
         self.numbers.all().for_each(|pair| pair.force(self, State::Error));
         self.peers.all().for_each(|peer| self.note_ended(peer.id));
-        let devices = self.devices.lock();
-        devices
-            .iter()
-            .filter_map(|events| events.upgrade())
-            .for_each(|events| events.push(AsyncEvent::DeviceFailed));
+        self.announce(AsyncEvent::DeviceFailed);
     }
 
     /// Fetches the ring that a marker from `source` has announced, and gives it a number.

@@ -55,6 +55,9 @@ use crate::memory::{fault, keys::Keys, mappable::Allocations};
 use crate::options::Options;
 use crate::port::Port;
 
+/// How often a sleeper asks whether the device has failed, which need not bring it any event.
+pub(crate) const FAILURE_CHECK: std::time::Duration = std::time::Duration::from_secs(1);
+
 pub(crate) struct Endpoint {
     pub(crate) id: EndpointId,
     pub(crate) port: Port,

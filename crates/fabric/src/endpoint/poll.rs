@@ -6,7 +6,7 @@ use std::time::Duration;
 use cordage_ring::Attention;
 
 use super::courtesy::Courtesy;
-use super::{Endpoint, Pace};
+use super::{Endpoint, FAILURE_CHECK, Pace};
 use crate::engine::Turn;
 use crate::engine::completions::Completions;
 use cordage_link::clock;
@@ -147,10 +147,8 @@ impl Endpoint {
     /// saves the progress thread's waking first.
     pub(crate) fn sleep_on(&self, queue: &Completions, timeout: Option<Duration>) {
         let bed = self.mail.as_ref().map(|mail| &mail.mailbox).filter(|it| it.take_bed());
-        // The loss of the daemon need not complete anything.
-        let longest = if self.outbox.is_some() { Duration::from_secs(1) } else { Duration::MAX };
         let prepare = || if bed.is_some() { self.hand_over() } else { self.end_lease() };
-        queue.sleep(bed, timeout.map_or(longest, |timeout| timeout.min(longest)), prepare);
+        queue.sleep(bed, timeout.unwrap_or(FAILURE_CHECK).min(FAILURE_CHECK), prepare);
         if let Some(bed) = bed {
             bed.leave_bed();
             self.receive(Pace::Thorough);

@@ -71,7 +71,7 @@ impl<'a> Turn<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn scope(&self, domain: u32) -> (u32, u32) {
+    fn scope(&self, domain: u32) -> (u32, u32) {
         (domain, self.pair.number())
     }
 

@@ -167,7 +167,7 @@ impl Endpoint {
         }
     }
 
-    fn announce(&self, event: AsyncEvent) {
+    pub(crate) fn announce(&self, event: AsyncEvent) {
         let devices = self.devices.lock();
         devices.iter().filter_map(|events| events.upgrade()).for_each(|events| events.push(event));
     }

@@ -93,3 +93,23 @@ fn failures_name_their_cause() {
     );
     serving.join().unwrap().unwrap();
 }
+
+#[test]
+fn idle_waits_end_when_the_device_is_killed() {
+    let net = Net::new();
+    let server = net.node();
+    let listener = Listener::bind(&server.device, "127.0.0.1:7000".parse().unwrap()).unwrap();
+    let bound = server.domain.bind(0, &dial::BindOptions::default()).unwrap();
+    let waits = [
+        thread::spawn(move || listener.request().is_err()),
+        thread::spawn(move || bound.wait(None).is_err()),
+    ];
+    let fabric = Fabric::open(&net.options()).unwrap();
+    let mut board = faults::Board::own(&fabric).unwrap();
+    board.add(&["kill-device:after=200ms".parse().unwrap()], 0).unwrap();
+    board.publish(Duration::from_secs(30)).unwrap();
+    crate::node::until("both had ended", || {
+        waits.iter().all(|wait| wait.is_finished()).then_some(())
+    });
+    assert_eq!(waits.map(|wait| wait.join().unwrap()), [true; 2]);
+}

@@ -1,6 +1,6 @@
 //! Ids on the RoCEv2 device, whose routes are made of IP addresses.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 
 use cordage_cm::Route;
 use cordage_link::EndpointId;
@@ -9,6 +9,7 @@ use cordage_transport::{Address, Gid, GlobalRoute};
 
 use super::{Id, Phase};
 use crate::Device;
+use crate::connection::addresses::source_for;
 use crate::connection::{Error, is_local, terms};
 
 /// What a route without LIDs has in their place.
@@ -16,19 +17,14 @@ const PERMISSIVE_LID: u16 = 0xffff;
 
 /// The address of the device from which packets for `destination` would leave, if they would by it.
 pub fn source_on(interface: &Ethernet, mut destination: SocketAddr) -> Option<IpAddr> {
-    destination.set_port(destination.port().max(1));
     destination.set_ip(destination.ip().to_canonical());
-    let any: IpAddr = match destination.ip() {
-        ip if ip.is_multicast() || ip.is_unspecified() => return None,
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    };
-    // Connecting a UDP socket sends nothing.
-    let routed =
-        UdpSocket::bind((any, 0)).and_then(|it| it.connect(destination).and(it.local_addr()));
-    let routed = routed.ok().map(|it| it.ip()).filter(|ip| interface.addresses.contains(ip));
+    if destination.ip().is_multicast() || destination.ip().is_unspecified() {
+        return None;
+    }
+    let routed = source_for(destination).filter(|ip| interface.addresses.contains(ip));
     // A container's routes say nothing of the daemon's.
-    let first = interface.addresses.iter().find(|own| own.is_ipv4() == any.is_ipv4()).copied();
+    let first =
+        interface.addresses.iter().find(|own| own.is_ipv4() == destination.is_ipv4()).copied();
     let is_elsewhere = |own: &IpAddr| !is_local((*own, 0).into()) && !is_local(destination);
     routed.or_else(|| {
         first
