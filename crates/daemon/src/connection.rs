@@ -66,7 +66,9 @@ impl Connection {
         let (identity, payer) = match tenant_socket {
             Some(path) => (Identity::Socket(path.clone()), Payer::Socket(path)),
             None => {
-                let others = numbers(socket.as_fd(), libc::SO_PEERGROUPS, 1024)?;
+                let groups = |most| numbers(socket.as_fd(), libc::SO_PEERGROUPS, most);
+                // The second is as many as Linux allows.
+                let others = groups(1024).or_else(|_| groups(1 << 16))?;
                 (
                     Identity::User { uid, groups: [gid].into_iter().chain(others).collect() },
                     Payer::User(uid),

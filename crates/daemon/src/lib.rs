@@ -1,8 +1,9 @@
 //! The daemon of a managed fabric: it admits processes as tenants, relays their frames under policy,
 //! and makes gates for those that are busy.
 //!
-//! One thread does it all and never waits for a client; a second only loads gates. Every byte that a
-//! client can write is hostile input, and harms at most that client's own links.
+//! One thread moves every frame and never waits for a client. Others load gates, serve the metrics,
+//! follow etcd and close RDMA streams. Every byte that a client can write is hostile input, and harms at
+//! most that client's own links.
 
 mod authority;
 mod boards;

@@ -85,6 +85,11 @@ impl Listener {
                         .is_ok_and(|old| FileType::from_raw_mode(old.st_mode) == FileType::Socket),
                 "another kind of file has that name"
             );
+            let address = socket::address(parent, folder.as_fd(), SOCKET.as_ref())?;
+            ensure!(
+                net::connect(socket::new(SocketFlags::NONBLOCK)?, &address).is_err(),
+                "it is in use as the fabric's own socket, a tenant's or another daemon's"
+            );
             refuse_descriptors(socket.as_fd());
             // Under its real name it is never seen before it listens.
             let _ = fs::unlinkat(&folder, DRAFT, AtFlags::empty());

@@ -74,3 +74,15 @@ impl<'a> Stream<'a> {
         self.process.wait_for_output("initiator ends with transport retry counter exceeded");
     }
 }
+
+#[test]
+fn traffic_from_another_host_keeps_to_the_receivers_pool() {
+    let Some(cluster) = Cluster::start(2, "") else { return };
+    let command = cases(&cluster, &STREAM).env("STREAM_TIMEOUT", "18").env("CORDAGE_POOL", "0");
+    let mut stream = Stream { cluster: &cluster, process: command.arg("traffic/stream").spawn() };
+    stream.wait_for_progress();
+    for host in cluster.iter() {
+        assert_eq!(host.status()["processes"][0]["pool"]["ring_bytes"], 0);
+    }
+    stream.finish();
+}

@@ -104,8 +104,8 @@ impl Entry {
         }
         self.heat += 1 + bytes.len() / 256;
         if self.heat >= BUSY && self.has_lane && !self.link.has_dedicated() {
-            let owners = &self.target.inbox.head.dedicated_owners;
-            inbox::claim(owners, source).into_iter().for_each(|slot| self.link.set_dedicated(slot));
+            let slot = self.target.inbox.claim_dedicated(source);
+            slot.into_iter().for_each(|slot| self.link.set_dedicated(slot));
         }
         for asked in [false, true] {
             let mut passes = || *verdict.get_or_insert_with(judge) == Verdict::Pass;

@@ -270,7 +270,6 @@ impl Fabric {
         }
     }
 
-    /// `None` says that the host is unknown or out of reach.
     pub(crate) fn open_path(
         &mut self,
         now: u64,
@@ -285,6 +284,7 @@ impl Fabric {
             .unwrap_or_else(|| Err(Refusal(libc::ENODEV, "the process has no RoCE device".into())))
     }
 
+    /// `None` says that the host is unknown or out of reach.
     pub(crate) fn answer_look_up(&mut self, asker: EndpointId, found: Option<Vec<Found>>) {
         self.gateways.answers.push((asker, found.map_or(Reply::Gone, Reply::Found)));
     }

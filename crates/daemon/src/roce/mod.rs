@@ -221,6 +221,8 @@ impl Gateway for Port {
 
     fn review(&mut self, now: u64, fabric: &mut Fabric, moved: &[Seat]) {
         let Some(config) = fabric.governor.config().roce.clone() else { return };
+        // It holds even if the interface has no address just now.
+        self.pacer.set_limit(config.rate);
         let found = socket::find_interface(&self.name);
         if let Err(error) = found.and_then(|found| self.configure(fabric, &config, found)) {
             log!("the RoCE device keeps its addresses: {error:#}");

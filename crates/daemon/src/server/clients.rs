@@ -148,7 +148,7 @@ impl Server {
         request: Request,
     ) -> Result<Outcome, Refusal> {
         let caller = &connection.caller;
-        let operators = [0, self.starter, rustix::process::geteuid().as_raw()];
+        let operators = self.operators();
         let is_operator = matches!(caller.payer, Payer::User(uid) if operators.contains(&uid));
         Ok(match (request, caller.endpoint) {
             (Request::Directory, _)

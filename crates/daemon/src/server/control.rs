@@ -26,7 +26,7 @@ impl Server {
             config.tenants.iter().filter_map(|tenant| tenant.socket.clone()).collect();
         let missing = wanted
             .iter()
-            .filter(|path| !self.listeners.values().any(|listener| listener.path == **path));
+            .filter(|path| !self.listeners.iter().any(|(key, it)| *key != 0 && it.path == **path));
         let fresh = missing.map(|path| Listener::bind(path, 0o700)).collect::<Result<Vec<_>>>()?;
         config.warnings().iter().for_each(|warning| log!("warning: {warning}"));
         self.fabric.apply(now(), config)?;

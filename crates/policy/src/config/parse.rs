@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
+use cordage_link::calls::SOCKET;
 use toml::de::DeValue;
 
 use super::cluster::{self, Cluster};
@@ -226,6 +227,9 @@ impl<'a> Parser<'a> {
         let path = value.path()?;
         if path.as_os_str().len() > MAX_SOCKET_PATH {
             return Err(value.expected(&format!("a path of at most {MAX_SOCKET_PATH} bytes")));
+        }
+        if !path.ends_with(SOCKET) {
+            return Err(value.expected(&format!("a path that ends in /{SOCKET}")));
         }
         self.claim(Claim::Socket(path.clone()), "this socket", tenant, value)?;
         Ok(path)

@@ -30,11 +30,11 @@ impl Config {
         for tenant in &self.tenants {
             let mut warn = |what| warnings.push(format!("tenant {} {what}", tenant.name));
             if tenant.users.is_empty() && tenant.groups.is_empty() && tenant.socket.is_none() {
-                warn("has no users, groups or socket, so nobody belongs to it");
+                warn("has no users, groups or socket, so only a switch's ports can belong to it");
             }
             match (self.device.rate, tenant.rate) {
                 (None, _) if tenant.weight != 1 && self.cluster.is_none() => {
-                    warn("has a weight, which does nothing until [device] has a rate");
+                    warn("has a weight, which only a switch applies until [device] has a rate");
                 }
                 (Some(_), None) if tenant.priority == Priority::Latency => {
                     warn(

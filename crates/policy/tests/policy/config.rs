@@ -101,6 +101,7 @@ fn a_mistake_names_its_line_and_the_way_out() {
         ("weight = 0", 3, "from 1 to 10000, not 0"),
         ("priority = 'high'", 3, "one of normal, latency"),
         ("socket = 'a.sock'", 3, "absolute"),
+        ("socket = '/run/a.sock'", 3, "ends in /daemon.sock"),
         ("modes = []", 3, "direct, gate, relay"),
         ("modes = 'direct'\nrate = '1gbit'", 3, "add gate or relay"),
         ("reach = [\n'self',\n'b']", 5, "the choices are self, *, a"),

@@ -10,12 +10,12 @@ use crate::world::{World, parse, user};
 fn a_socket_comes_before_a_user_and_a_user_before_a_group() {
     let mut world = World::new(
         "[tenant.z]\ngroups = [7]\n[tenant.g]\ngroups = [8]\n[tenant.u]\nusers = [1]\n\
-         [tenant.s]\nsocket = '/run/s'",
+         [tenant.s]\nsocket = '/run/s/daemon.sock'",
     );
     for (identity, name) in [
         (Identity::User { uid: 1, groups: vec![7] }, "u"),
         (Identity::User { uid: 2, groups: vec![8, 7] }, "z"),
-        (Identity::Socket("/run/s".into()), "s"),
+        (Identity::Socket("/run/s/daemon.sock".into()), "s"),
         (user(3), "user:3"),
     ] {
         let seat = world.try_join(&identity).unwrap();

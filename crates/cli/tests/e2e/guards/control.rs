@@ -87,6 +87,20 @@ fn a_bad_config_names_its_line_and_changes_nothing() {
     flow.finish();
 }
 
+#[test]
+fn a_socket_that_is_in_use_is_not_taken_over() {
+    let Some(site) = Site::start(Mode::Relay, "[tenant.a]") else { return };
+    let alias = site.fabric.scratch().join("alias");
+    std::os::unix::fs::symlink(".", &alias).unwrap();
+    for directory in [site.fabric.directory(), &alias.join("a")] {
+        let socket = directory.join("daemon.sock");
+        site.fabric.write_config(&format!("[tenant.a]\nsocket = {socket:?}"));
+        let reload = site.fabric.policy("reload").output();
+        assert!(!reload.assert_contains("is in use").status.success());
+        site.join("a");
+    }
+}
+
 fn a_tenant_is_suspended_resumed_and_cut_off(mode: Mode) {
     let config = format!("{FAST}\n[tenant.b]\nrate = '1 MB/s'");
     let Some(site) = Site::start(mode, &config) else { return };
@@ -223,4 +237,13 @@ fn a_killed_daemons_gate_passes_nothing_once_the_next_admits_anybody() {
     let _first = site.join("a");
     link.send(&header, &[0; 8]);
     assert!(!link.is_taken());
+}
+
+#[test]
+fn a_user_in_thousands_of_groups_is_served() {
+    require!(is_root(), "joining groups takes root");
+    let Some(site) = Site::start(Mode::Relay, "") else { return };
+    let groups: Vec<_> = (1..=3000).map(|group| group.to_string()).collect();
+    let setpriv = site.fabric.plain("setpriv").privileged().args(["--groups", &groups.join(",")]);
+    setpriv.arg(env!("CARGO_BIN_EXE_cordage")).arg("status").succeed().assert_contains("Managed");
 }
