@@ -47,5 +47,10 @@ pub fn capture(admin: Admin, Options { port, file, duration, count }: Options) -
         (packets, patience) = (packets + 1, Duration::ZERO);
     }
     out.flush()?;
+    if count == Some(packets) {
+        // Only its end says what was missed.
+        capture.stop();
+        while capture.block()?.is_some() {}
+    }
     report(packets, capture.missed())
 }

@@ -48,6 +48,19 @@ fn ports_are_in_status_top_and_the_metrics_and_can_be_captured() {
 }
 
 #[test]
+fn a_capture_that_reaches_its_count_says_what_it_missed() {
+    let Some(hosts) = Cluster::network(1) else { return };
+    let switch = Switch::start(&hosts[0], "");
+    let (one, two) = (switch.container(1, ""), switch.container(2, ""));
+    let mut capture = switch.command("capture c1 c1.pcapng --count 5").spawn();
+    capture.wait_for_output("capturing");
+    capture.signal(Signal::STOP);
+    crate::transfer(&one, (&two, 2), "-n 256M");
+    capture.signal(Signal::CONT);
+    capture.succeed().assert_contains("5 packets").assert_contains("were not read in time");
+}
+
+#[test]
 fn mistakes_are_refused_with_their_causes() {
     let Some(hosts) = Cluster::network(1) else { return };
     let switch = Switch::start(&hosts[0], "");
@@ -78,6 +91,10 @@ fn mistakes_are_refused_with_their_causes() {
     let ip = |words| hosts[0].plain("ip").privileged().words(words).output().status.success();
     assert!(!ip("link show t") && ip("link add second type veth"));
     refused(switch.command("add p --uplink second --vlan 5"), "could make a loop");
+    assert!(ip("link add twin address 02:00:00:00:09:09 type veth"));
+    assert!(ip("link set second address 02:00:00:00:09:09"));
+    switch.command("add p --uplink second --vlan 6").succeed();
+    refused(switch.command("add q --uplink twin --vlan 7"), "add the card once");
     assert_eq!(std::fs::read(hosts[0].scratch().join("precious")).unwrap(), b"data");
     refused(hosts[0].cordage().words("switch remove c1"), "only root and its own user");
 }

@@ -63,3 +63,24 @@ fn three_hosts_make_one_segment_without_a_loop() {
     again.command("add me --peer h1").succeed();
     wait_until("it had found itself", || again.port("me")["reason"] == "it is this switch itself");
 }
+
+#[test]
+fn an_uplink_that_takes_over_is_used_at_once() {
+    let Some(hosts) = Cluster::start(3, "") else { return };
+    let switches = [0, 1].map(|index| Switch::start(&hosts[index], ""));
+    switches.iter().zip(1..).for_each(|(switch, own)| join(switch, own, 2));
+    switches[1].command("add up --uplink eth0").succeed();
+    let container = switches[0].container(1, "");
+    container.sh("ip address add 192.0.2.77/24 dev eth0").succeed();
+    let ask = container.sh("busybox ping -c 1 -W 1 192.0.2.3");
+    wait_until("the network had answered", || ask.clone().output().status.success());
+    let is_by_peer = || {
+        let addresses = crate::json(switches[0].command("addresses"));
+        addresses["addresses"].as_array().unwrap().iter().any(|it| it["port"] == "h2")
+    };
+    assert!(is_by_peer());
+
+    switches[0].command("add up --uplink eth0").succeed();
+    switches[1].wait_for("up", "standby");
+    container.sh("busybox ping -c 1 -W 4 192.0.2.3").succeed();
+}

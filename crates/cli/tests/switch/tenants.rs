@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use cordage_testkit::{Cluster, Switch, wait_until};
+use cordage_testkit::{Cluster, Signal, Switch, wait_until};
 
 use crate::{ping, reaches, refused, transfer};
 
@@ -57,4 +57,14 @@ fn it_follows_the_daemons_suspensions_and_outlives_the_daemon() {
     reaches(&a, 2);
     host.start_daemon();
     wait_until("it was back in the status", || host.status()["switch_ports"][1]["port"] == "c2");
+
+    // The next daemon answers nobody.
+    switch.process.signal(Signal::STOP);
+    host.kill_daemon();
+    host.start_daemon();
+    host.with_daemon(|daemon| daemon.signal(Signal::STOP));
+    switch.process.signal(Signal::CONT);
+    wait_until("it had noticed", || switch.process.stderr().matches("has failed").count() == 2);
+    reaches(&a, 2);
+    host.with_daemon(|daemon| daemon.signal(Signal::CONT));
 }

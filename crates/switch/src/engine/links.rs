@@ -70,8 +70,12 @@ impl Switch {
             self.bridge.set_up(id, false);
             port.counters.drops.count(Reason::Overflow, port.queue.clear());
         }
-        if trouble.is_none() {
+        if trouble.is_none() && !self.bridge.is_up(id) {
             self.bridge.set_up(id, true);
+            // The peer by which its stations were reached may now go on standby.
+            if self.bridge.rules(id).role == Role::Uplink {
+                self.bridge.forget_distant();
+            }
         }
         let uplinks = |hello: &Option<Hello>| hello.as_ref().map(|it| it.uplinks.clone());
         if uplinks(&heard).unwrap_or_default() != uplinks(&port.heard).unwrap_or_default() {
@@ -212,10 +216,17 @@ impl Switch {
                 self.places(id).for_each(|place| self.hang_up(place, "the daemon is away"));
             }
         }
-        if self.site.is_none() && (self.standings.is_none() || has_daemon(&self.options.fabric)) {
-            self.site = Site::open(&self.options, &self.events).ok();
+        if let Some(joining) = self.joining.take_if(|it| it.is_finished()) {
+            self.site = joining.join().ok().and_then(Result::ok);
             self.site.iter().for_each(|_| log("the fabric is back"));
             self.is_fabric_ready = true;
+        }
+        let is_due = self.site.is_none() && self.joining.is_none();
+        if is_due && (self.standings.is_none() || has_daemon(&self.options.fabric)) {
+            let (fabric, name) = (self.options.fabric.clone(), self.options.name.clone());
+            let events = self.events.clone();
+            let join = move || Site::open(&fabric, &name, &events);
+            self.joining = std::thread::Builder::new().name("join".into()).spawn(join).ok();
         }
     }
 

@@ -38,6 +38,8 @@ struct Switch {
     ports: Ports,
     /// `None` while the daemon is away.
     site: Option<Site>,
+    /// A new daemon may keep its first clients waiting.
+    joining: Option<JoinHandle<Result<Site>>>,
     standings: Option<Standings>,
     listener: OwnedFd,
     clients: Vec<Client>,
@@ -73,7 +75,7 @@ pub fn run(mut options: SwitchOptions) -> Result<()> {
     events.add(&signals, Token::Signal, false)?;
     let directory = options.fabric.directory();
     options.fabric.fabric = Some(directory.clone());
-    let site = Site::open(&options, &events)?;
+    let site = Site::open(&options.fabric, &options.name, &events)?;
     let listener = clients::listen(&directory, &options.name)?;
     events.add(&listener, Token::Control, false)?;
     log(format_args!("the switch {} is ready, on the fabric {directory:?}", options.name));
@@ -84,6 +86,7 @@ pub fn run(mut options: SwitchOptions) -> Result<()> {
             .then(|| Standings::follow(&options, &events))
             .transpose()?,
         site: Some(site),
+        joining: None,
         options,
         bridge,
         ports: Ports::default(),

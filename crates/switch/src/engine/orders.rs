@@ -107,6 +107,12 @@ impl Switch {
         );
         for mac in &options.macs {
             if let Some(owner) = self.bridge.owner(*mac) {
+                ensure!(
+                    options.is_edge() || self.bridge.rules(owner).role != Role::Uplink,
+                    "its interface has the address of the uplink {}; for the VLANs of one card, add \
+                     the card once with --tagged",
+                    name(owner)
+                );
                 bail!("{mac} is the address of port {}", name(owner));
             }
         }

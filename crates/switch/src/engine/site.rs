@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cordage_fabric::dial::Caller;
-use cordage_fabric::{Device, Fabric};
+use cordage_fabric::{Device, Fabric, Options};
 
 use super::events::{Events, Token};
 use crate::SwitchOptions;
@@ -30,16 +30,16 @@ pub(super) struct Site {
 }
 
 impl Site {
-    pub fn open(options: &SwitchOptions, events: &Events) -> Result<Self> {
-        let device = Device::open(&options.fabric)?;
+    pub fn open(fabric: &Options, name: &str, events: &Events) -> Result<Self> {
+        let device = Device::open(fabric)?;
         let dialler = Arc::new(Dialler::new(&device)?);
-        let desk = Desk::open(&dialler.domain, Trade::Switch, &options.name)?;
+        let desk = Desk::open(&dialler.domain, Trade::Switch, name)?;
         events.add(&desk.bound, Token::Fabric, false)?;
         events.add(dialler.channel.events(), Token::Fabric, false)?;
         // A process's id may be another in the daemon's namespace, so it finds itself by a mark.
         let mark = cordage_ring::process::random_word()?.to_ne_bytes();
         device.post_bulletin(&mark)?;
-        let endpoints = Fabric::open(&options.fabric)?.snapshot()?.endpoints;
+        let endpoints = Fabric::open(fabric)?.snapshot()?.endpoints;
         let own = endpoints.into_iter().find(|endpoint| endpoint.bulletin == mark);
         let tenant = own.context("the fabric does not list this process")?.tenant;
         Ok(Self { desk, dialler, visitors: HashMap::new(), tenant })
@@ -92,6 +92,6 @@ impl Standings {
 }
 
 /// Opening a fabric that has none would make an embedded one in its place.
-pub(super) fn has_daemon(options: &cordage_fabric::Options) -> bool {
+pub(super) fn has_daemon(options: &Options) -> bool {
     options.directory().join("daemon.sock").exists()
 }
