@@ -59,11 +59,10 @@ pub fn install(path: &Path, content: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// A running program may have the old file mapped, so it is not written over.
+/// A running program may have the old file mapped, and a new one must not find half of it.
 fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    match fs::remove_file(path) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => fs::write(path, content),
-    }
+    let draft = path.with_extension(format!("new-{}", std::process::id()));
+    let done = fs::write(&draft, content).and_then(|()| fs::rename(&draft, path));
+    done.inspect_err(|_| _ = fs::remove_file(&draft))
 }

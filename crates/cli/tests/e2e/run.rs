@@ -162,3 +162,16 @@ fn conda_and_system_programs_in_one_script_each_keep_their_libibverbs() {
     let script = "$CONDA_PREFIX/bin/which-verbs; grep -c prefix/lib /proc/self/maps; true";
     assert_eq!(shell(&fabric, script).env("CONDA_PREFIX", &prefix).succeed().stdout, "own\n0\n");
 }
+
+#[test]
+fn an_unpacking_that_fails_leaves_no_short_shim() {
+    let fabric = Fabric::embedded();
+    let prefix = fabric.scratch().join("prefix");
+    let script = r#"trap '' XFSZ; ulimit -f 512; exec "$0" unpack "$1""#;
+    let unpack =
+        fabric.plain("sh").privileged().args(["-c", script, env!("CARGO_BIN_EXE_cordage")]);
+    unpack.arg(&prefix).output().assert_contains("File too large");
+    for entry in std::fs::read_dir(prefix.join("lib/cordage")).unwrap().flatten() {
+        assert!(entry.metadata().unwrap().len() < 512 * 512, "{entry:?}");
+    }
+}
