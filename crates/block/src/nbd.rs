@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 
 use crate::blocks::BLOCK;
 use crate::export::{Operation, Outcome};
+use crate::field;
 
 /// The longest read or write: what the specification lets clients assume.
 pub(crate) const MAX_PAYLOAD: u32 = 32 << 20;
@@ -88,10 +89,6 @@ pub(crate) struct Session {
     partial: Vec<u8>,
     /// What is to be sent.
     pub output: VecDeque<Vec<u8>>,
-}
-
-fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
-    bytes[at..at + N].try_into().expect("the range has N bytes")
 }
 
 impl Session {

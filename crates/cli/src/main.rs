@@ -14,6 +14,7 @@ mod sched;
 mod sdk;
 mod status;
 mod switch;
+mod table;
 mod tier;
 mod top;
 
@@ -52,7 +53,7 @@ enum Command {
     Daemon(daemon::Options),
     /// Check, show or reload the policy, and suspend or cut off tenants
     Policy(policy::Options),
-    /// Write the headers, library and pkg-config file of cordage's C API
+    /// Write the headers, libraries and pkg-config files of cordage's C APIs
     Sdk(sdk::Options),
     /// Schedule a program's processes by an agent, or be that agent
     Sched(sched::Options),
@@ -70,7 +71,7 @@ enum Command {
     Completions(manual::Completions),
 }
 
-/// The option that every subcommand shares.
+/// The option of every subcommand that uses a fabric.
 #[derive(Args)]
 struct FabricOption {
     /// The fabric's directory; programs reach each other when they share one

@@ -57,8 +57,7 @@ pub struct Run {
     #[arg(long, value_name = "TIME", value_parser = duration)]
     epoch: Option<Duration>,
     /// Start no agent, and accept agents at this address on the fabric; a port alone is on 127.0.0.1.
-    /// They must share
-    /// $CORDAGE_AGENT_SECRET, if it is set
+    /// They must share $CORDAGE_AGENT_SECRET, if it is set
     #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = Metrics::address)]
     listen: Option<SocketAddr>,
     /// How long an agent may be silent before the clock policy takes over

@@ -20,7 +20,7 @@ use crate::error::Ledger;
 use crate::hand::Hand;
 use crate::limits::{MAX_INLINE, MAX_NAME};
 
-/// The edges that fit in a node. A task with more predecessors gathers them through joins.
+/// The edges that fit in a node. The last is kept for a join, which takes further predecessors.
 pub(crate) const EDGES: usize = 5;
 /// What `pending` starts at. The generator counts what it adds by itself, and settles once.
 const UNSETTLED: u64 = 1 << 62;

@@ -36,11 +36,11 @@ impl Sleepers {
         result
     }
 
-    /// False if there was nobody.
     #[inline]
-    pub(crate) fn wake_one(&self) -> bool {
-        self.count.load(Ordering::Relaxed) != 0
-            && self.change(Vec::pop).map(|thread| thread.unpark()).is_some()
+    pub(crate) fn wake_one(&self) {
+        if self.count.load(Ordering::Relaxed) != 0 {
+            self.change(Vec::pop).inspect(Thread::unpark);
+        }
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::Medium;
 use crate::blocks::{BLOCK, LOST, Sum, UNIT, ZERO, has_data};
 use crate::record::{Epoch, Record, Term};
-use crate::show_size;
+use crate::{field, show_size};
 
 const VERSION: u32 = 1;
 pub(super) const MAX_REPLICAS: usize = 64;
@@ -74,10 +74,6 @@ fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     let checked = bytes.get(8..12 + u32::from_le_bytes(field(bytes, 8)) as usize)?;
     (xxh3_64(checked) == u64::from_le_bytes(field(bytes, 0))).then_some(())?;
     postcard::from_bytes(&checked[4..]).ok()
-}
-
-fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
-    bytes[at..at + N].try_into().expect("the range has N bytes")
 }
 
 /// Makes an empty image. The header goes last, since it is what makes it one.

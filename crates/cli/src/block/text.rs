@@ -1,25 +1,16 @@
 //! What `cordage block` prints for people.
 
-use std::fmt::{Debug, Write as _};
+use std::fmt::Write as _;
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use cordage_block::report::{Listing, Progress, Scrub, Status, StoreStatus};
 use cordage_units::show_size;
 
-fn word(state: impl Debug) -> String {
-    format!("{state:?}").to_lowercase()
-}
+use crate::table::table;
 
-fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0) + 2;
-    let line = |row: &[String; N]| {
-        let cells =
-            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
-        cells.collect::<String>().trim_end().replace(char::is_control, " ") + "\n"
-    };
-    rows.iter().map(line).collect()
+fn word(state: impl std::fmt::Debug) -> String {
+    format!("{state:?}").to_lowercase()
 }
 
 pub(super) fn listing(listing: &Listing) -> String {
@@ -47,9 +38,13 @@ pub(super) fn listing(listing: &Listing) -> String {
             if volume.served { "yes" } else { "no" }.into(),
         ]
     });
-    table(["STORE", "SIZE", "FREE", "STATE"], stores)
+    table("", ["STORE", "SIZE", "FREE", "STATE"], stores)
         + "\n"
-        + &table(["VOLUME", "SIZE", "STRIPES", "REPLICAS", "STORES", "STATE", "SERVED"], volumes)
+        + &table(
+            "",
+            ["VOLUME", "SIZE", "STRIPES", "REPLICAS", "STORES", "STATE", "SERVED"],
+            volumes,
+        )
 }
 
 pub(super) fn statuses(all: &[Status]) -> String {
@@ -79,7 +74,7 @@ pub(super) fn status(status: &Status) -> String {
             remarks.into_iter().flatten().collect::<Vec<_>>().join(", "),
         ]
     };
-    text += &table(["STORE", "STATE", ""], status.stores.iter().map(row));
+    text += &table("", ["STORE", "STATE", ""], status.stores.iter().map(row));
     if let Some(cache) = status.cache {
         let [used, size, dirty] =
             [cache.used_bytes, cache.size_bytes, cache.dirty_bytes].map(show_size);

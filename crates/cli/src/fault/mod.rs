@@ -118,7 +118,7 @@ fn read_file(path: &Path) -> Result<Vec<Rule>> {
 }
 
 /// Waits until the changes to a board are in force.
-pub fn publish(board: &Board<'_>) -> Result<()> {
+fn publish(board: &Board<'_>) -> Result<()> {
     for pid in board.publish(PATIENCE)? {
         let text = "has not answered; it will follow when it runs again";
         writeln!(io::stderr(), "cordage: warning: process {pid} {text}")?;

@@ -12,7 +12,7 @@ use cordage_fabric::Fabric;
 use cordage_fabric::status::Snapshot;
 
 use self::report::Report;
-pub use self::text::{aligned, size};
+pub use self::text::size;
 use crate::FabricOption;
 
 #[derive(clap::Args)]

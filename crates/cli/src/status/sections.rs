@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use super::size;
-use super::text::aligned;
+use crate::table::aligned;
 
 /// In JSON, each is an array of objects under its own name.
 pub struct Sections(pub Vec<Section>);
@@ -39,7 +39,8 @@ impl fmt::Display for Sections {
                 });
                 cells(section, row).chain(values).collect()
             });
-            aligned(f, &[headings(section)].into_iter().chain(rows).collect::<Vec<_>>())?;
+            let rows: Vec<_> = [headings(section)].into_iter().chain(rows).collect();
+            f.write_str(&aligned("  ", &rows))?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::report::{Listener, Process, QueuePair, Report, Tenant};
+use crate::table::table;
 
 const HEADINGS: [&str; 9] =
     ["QP", "TYPE", "STATE", "PEER", "SENT", "RECEIVED", "RETRIES", "RNR", "DROPS"];
@@ -27,7 +28,7 @@ impl fmt::Display for Report {
         )?;
         if !self.tenants.is_empty() {
             writeln!(f)?;
-            table(f, TENANT_HEADINGS, self.tenants.iter().map(tenant_row))?;
+            f.write_str(&table("  ", TENANT_HEADINGS, self.tenants.iter().map(tenant_row)))?;
         }
         for process in &self.processes {
             writeln!(
@@ -53,7 +54,8 @@ impl fmt::Display for Report {
             if process.queue_pairs.is_empty() {
                 writeln!(f, "  no queue pairs")?;
             } else {
-                table(f, HEADINGS, process.queue_pairs.iter().map(|pair| row(process, pair)))?;
+                let rows = process.queue_pairs.iter().map(|pair| row(process, pair));
+                f.write_str(&table("  ", HEADINGS, rows))?;
             }
         }
         self.sections.fmt(f)
@@ -89,32 +91,6 @@ fn tenant_row(tenant: &Tenant) -> [String; TENANT_HEADINGS.len()] {
         account.denied.to_string(),
         account.forged.to_string(),
     ]
-}
-
-fn table<const N: usize>(
-    f: &mut fmt::Formatter<'_>,
-    headings: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> fmt::Result {
-    let rows: Vec<_> =
-        [headings.map(String::from)].into_iter().chain(rows).map(Vec::from).collect();
-    aligned(f, &rows)
-}
-
-/// Writes rows, the first of which is the headings, in columns.
-pub fn aligned(f: &mut fmt::Formatter<'_>, rows: &[Vec<String>]) -> fmt::Result {
-    let width = |column| {
-        rows.iter()
-            .filter_map(|row| row.get(column))
-            .map(|cell: &String| cell.chars().count())
-            .max()
-    };
-    let widths: Vec<_> = (0..).map_while(width).collect();
-    for row in rows {
-        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}"));
-        writeln!(f, "{}", cells.collect::<String>().trim_end())?;
-    }
-    Ok(())
 }
 
 fn row(process: &Process, pair: &QueuePair) -> [String; HEADINGS.len()] {

@@ -1,34 +1,15 @@
 //! A switch's ports and addresses, as tables and as JSON.
 
-use std::fmt;
-
 use anyhow::Result;
 use cordage_switch::report::{Settings, Station, Summary, word};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::status::{aligned, size};
+use crate::status::size;
 
-struct Table(Vec<Vec<String>>);
-
-impl Table {
-    fn render<const N: usize>(
-        headings: [&str; N],
-        rows: impl Iterator<Item = [String; N]>,
-    ) -> String {
-        let cell = |text: String| match text.is_empty() {
-            true => "-".to_owned(),
-            false => text.replace(char::is_control, " "),
-        };
-        let rows = [headings.map(String::from)].into_iter().chain(rows);
-        Self(rows.map(|row| row.map(cell).into()).collect()).to_string()
-    }
-}
-
-impl fmt::Display for Table {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        aligned(f, &self.0)
-    }
+fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let cell = |text: String| if text.is_empty() { "-".to_owned() } else { text };
+    crate::table::table("", headings, rows.map(|row| row.map(cell)))
 }
 
 #[derive(Serialize)]
@@ -65,7 +46,7 @@ pub fn ports(ports: &[(Summary, Settings)], as_json: bool) -> Result<String> {
             word(it.state) + &reason.unwrap_or_default(),
         ]
     });
-    Ok(Table::render(headings, rows))
+    Ok(table(headings, rows))
 }
 
 pub fn stations(stations: &[Station], as_json: bool) -> Result<String> {
@@ -77,5 +58,5 @@ pub fn stations(stations: &[Station], as_json: bool) -> Result<String> {
         let idle = it.idle_seconds.map_or("its own".into(), |seconds| format!("{seconds} s"));
         [it.port.clone(), vlan, it.mac.clone(), idle]
     });
-    Ok(Table::render(["PORT", "VLAN", "ADDRESS", "IDLE"], rows))
+    Ok(table(["PORT", "VLAN", "ADDRESS", "IDLE"], rows))
 }
