@@ -70,9 +70,8 @@ cordage_entry cordage_guarded_copy
     cmp r9b, 1
     jne .Lstream_128
 .p2align 5
+// Prefetching the source costs a fifth of the speed where the writer has bypassed the cache.
 .Lnext_128:
-    prefetcht0 [rsi + 1024]
-    prefetcht0 [rsi + 1088]
     vmovdqu ymm0, [rsi]
     vmovdqu ymm1, [rsi + 32]
     vmovdqu ymm2, [rsi + 64]
