@@ -40,7 +40,12 @@ fn the_cases_pass_through_the_relay() {
 #[test]
 fn allocated_memory_is_written_while_its_owner_is_stopped() {
     let fabric = Fabric::embedded();
-    fabric.run(build(&fabric, CASES)).arg("allocated").succeed();
+    let program = build(&fabric, CASES);
+    fabric.run(&program).arg("allocated").succeed();
+    fabric
+        .run_with(&["--fault", "fail:call=reg_mr,errno=EPERM,nth=2"], &program)
+        .arg("refused")
+        .succeed();
 }
 
 #[test]

@@ -241,3 +241,21 @@ fn the_daemon_vouches_only_for_a_socket_of_the_caller() {
     std::os::unix::fs::fchown(&socket, Some(USERS[0]), None).unwrap();
     assert_eq!(refusal((near, far), cookie), Some(libc::EACCES));
 }
+
+#[test]
+fn a_forked_child_is_refused_its_parents_daemon() {
+    let fabric = Fabric::managed("");
+    let options = cordage_fabric::Options::in_directory(fabric.directory());
+    let opened = cordage_fabric::Fabric::open(&options).unwrap();
+    // SAFETY: the child makes one call, which returns before it takes a lock or allocates.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let is_refused = matches!(opened.snapshot(), Err(cordage_fabric::Error::Inherited));
+        // SAFETY: it ends the child, and has no conditions.
+        unsafe { libc::_exit(if is_refused { 7 } else { 1 }) };
+    }
+    let child = rustix::process::Pid::from_raw(child);
+    let ended = rustix::process::waitpid(child, rustix::process::WaitOptions::empty()).unwrap();
+    assert_eq!(ended.unwrap().1.exit_status(), Some(7));
+    opened.snapshot().unwrap();
+}

@@ -258,6 +258,13 @@ static void allocated(void) {
     CHECK(!kill(child, SIGCONT) && waitpid(child, &status, 0) == child && status == 0);
 }
 
+/* A rule fails the process's second registration. */
+static void refused(void) {
+    struct ibv_mr *own;
+    CHECK(cordage_alloc_mr(pd, SIZE, 0, &own) == EPERM && strstr(cordage_error(), "fault rule"));
+    CHECK(!cordage_alloc_mr(pd, SIZE, 0, &own));
+}
+
 /* The heap in use, which unlike resident memory does not depend on the size of pages. */
 static size_t heap(void) {
     struct mallinfo2 now = mallinfo2();
@@ -282,7 +289,8 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } cases[] = {{"conversation", conversation},   {"killed_caller", killed_caller},
                  {"killed_server", killed_server}, {"mistakes", mistakes},
-                 {"allocated", allocated},         {"idle", idle}};
+                 {"allocated", allocated},         {"idle", idle},
+                 {"refused", refused}};
     for (size_t index = 0; argc == 2 && index < sizeof cases / sizeof *cases; index++)
         if (!strcmp(argv[1], cases[index].name)) {
             open_device();
