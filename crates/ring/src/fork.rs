@@ -91,6 +91,11 @@ impl ParentOnly {
         };
         Self { fd: ManuallyDrop::new(fd), place: UNINHERITED.iter().find(claim), generation }
     }
+
+    /// Whether this is a forked child, which may not use it.
+    pub fn is_inherited(&self) -> bool {
+        self.generation.is_inherited()
+    }
 }
 
 /// Only the process that made it may use it.

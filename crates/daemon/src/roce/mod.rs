@@ -94,12 +94,12 @@ impl Port {
             asked: None,
             deadline: None,
         };
+        port.pacer.set_limit(config.rate);
         port.configure(fabric, config, interface)?;
         Ok(port)
     }
 
     fn configure(&mut self, fabric: &mut Fabric, config: &Roce, mut now: Ethernet) -> Result<()> {
-        self.pacer.set_limit(config.rate);
         for &address in &now.addresses {
             if self.sockets.iter().all(|socket| socket.address.ip() != address) {
                 let socket = Socket::listen(address, now.index).with_context(|| {

@@ -9,7 +9,7 @@ use cordage_link::calls::{Mode, Reply, Request, SOCKET, Wish};
 use cordage_link::directory::Directory;
 use cordage_link::inbox::Inbox;
 use cordage_link::{Door, EndpointId, socket};
-use cordage_ring::fork::{Generation, ParentOnly};
+use cordage_ring::fork::ParentOnly;
 use cordage_ring::{Bell, Segment, gate};
 use cordage_transport::Lock;
 use rustix::net::{self, SocketFlags};
@@ -24,7 +24,6 @@ pub(crate) struct Daemon {
     socket: ParentOnly,
     /// Held from a request to its reply.
     turn: Lock<()>,
-    generation: Generation,
 }
 
 fn wish(options: &Options) -> Wish {
@@ -40,8 +39,7 @@ impl Daemon {
         folder: BorrowedFd<'_>,
     ) -> Result<(Self, Segment<Directory>)> {
         let socket = ParentOnly::new(socket::new(SocketFlags::empty())?);
-        let generation = Generation::current();
-        let daemon = Self { path: path.into(), socket, turn: Lock::default(), generation };
+        let daemon = Self { path: path.into(), socket, turn: Lock::default() };
         let address = socket::address(path, folder, SOCKET.as_ref())?;
         rustix::io::retry_on_intr(|| net::connect(&daemon, &address))
             .map_err(|e| daemon.failure(e.into()))?;
@@ -64,7 +62,7 @@ impl Daemon {
 
     /// Makes a request. A refusal is an error.
     pub(crate) fn call(&self, request: &Request) -> Result<(Reply, Vec<OwnedFd>)> {
-        if self.generation.is_inherited() {
+        if self.socket.is_inherited() {
             return Err(Error::Inherited);
         }
         let _turn = self.turn.lock();
